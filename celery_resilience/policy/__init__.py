@@ -1,0 +1,1 @@
+"""Pure functions: no Celery, no Redis, no clock."""

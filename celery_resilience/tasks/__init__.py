@@ -1,0 +1,1 @@
+"""The task base classes: admit, run, settle."""

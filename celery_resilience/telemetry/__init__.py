@@ -1,0 +1,1 @@
+"""Listeners on the lifecycle signals. They report and never decide."""

@@ -1,0 +1,1 @@
+"""The parts that run in a worker's main process."""
