@@ -1,21 +1,19 @@
-"""Turns an exception into a `Failure`."""
+"""Turns an exception into a `Failure`, without importing the library that raised it."""
 
-from collections.abc import Callable, Sequence
+from celery_resilience.classifiers.dispatch import (
+    Classifier,
+    classify,
+    register_classifier,
+    unregister_classifier,
+)
+from celery_resilience.classifiers.overrides import treat_as
+from celery_resilience.classifiers.statuses import http_status
 
-from celery_resilience.errors import Failure, Kind, ResilienceError, TransientError
-
-Classifier = Callable[[BaseException], Failure | None]
-
-
-def classify(exc: BaseException, rules: Sequence[Classifier] = ()) -> Failure:
-    """Say what `exc` means. The first of `rules` that answers wins over the built-in ones."""
-    for rule in rules:
-        if failure := rule(exc):
-            return failure
-    if isinstance(exc, TransientError):
-        return Failure(exc.kind, exc.code, exc.retry_after, exc.applied)
-    if isinstance(exc, ResilienceError):
-        return Failure(exc.kind, exc.code)
-    if isinstance(exc, ConnectionError | TimeoutError):
-        return Failure(Kind.TRANSIENT, "connection")
-    return Failure(Kind.PROGRAMMER, type(exc).__name__)
+__all__ = [
+    "Classifier",
+    "classify",
+    "http_status",
+    "register_classifier",
+    "treat_as",
+    "unregister_classifier",
+]

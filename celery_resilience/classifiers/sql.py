@@ -1,0 +1,130 @@
+"""PostgreSQL, MySQL and SQLite drivers, and SQLAlchemy and Django on top of them.
+
+`applied` speaks of the statement that failed, which the server has rolled back.
+"""
+
+import re
+from typing import Any
+
+from celery_resilience.classifiers import verdicts
+from celery_resilience.classifiers.stdlib import socket_failure
+from celery_resilience.classifiers.traces import raised_in
+from celery_resilience.classifiers.verdicts import Table, Wrapped, class_code, named
+from celery_resilience.errors import Failure, Kind
+
+_LOST_RACE = Failure(Kind.TRANSIENT, "", applied=False, contention=True)
+_BUSY = Failure(Kind.TRANSIENT, "", applied=False)
+_CUT_OFF = Failure(Kind.TRANSIENT, "")
+_BAD_DATA = Failure(Kind.DOMAIN, "", applied=False)
+_BAD_STATEMENT = Failure(Kind.PROGRAMMER, "", applied=False)
+_UNKNOWN = Failure(Kind.PROGRAMMER, "")
+
+
+def _spread(groups: dict[str, Failure]) -> dict[str, Failure]:
+    return {code: failure for codes, failure in groups.items() for code in codes.split()}
+
+
+# A whole SQLSTATE, or else its two-character class.
+_SQLSTATES = _spread(
+    {
+        "40 55P03 55006": _LOST_RACE,
+        "53 57014 57P03 25006 72000": _BUSY,
+        "08 57 58 40003 25P03 25P04": _CUT_OFF,
+        "22 23 27 44 40002 54000 P0001 P0002": _BAD_DATA,
+        "0A 21 25 26 28 3D 3F 42 54": _BAD_STATEMENT,
+    }
+)
+_MYSQL_ERRORS = _spread(
+    {
+        "1020 1205 1213 3572": _LOST_RACE,
+        "1040 1047 1203 1226 1290 1792 1836 3024": _BUSY,
+        "1021 1053 1114 1152 1158 1159 1160 1161 1180 1317 1927 1969 4031": _CUT_OFF,
+        "2006 2013 2055": _CUT_OFF,
+        "1292 1644 3819 4025": _BAD_DATA,
+        "1044 1045 1049 1054 1064 1142 1143 1146 1364 1698": _BAD_STATEMENT,
+    }
+)
+_SQLITE_ERRORS = _spread(
+    {
+        "BUSY LOCKED": _LOST_RACE,
+        "FULL IOERR INTERRUPT": _CUT_OFF,
+        "CONSTRAINT MISMATCH TOOBIG": _BAD_DATA,
+    }
+)
+# libpq gives no SQLSTATE for a failed connection: only the text differs.
+_POSTGRES_LOGIN_REFUSED = re.compile(
+    r"authentication failed|no password supplied|pg_hba\.conf|not permitted to log in"
+    r'|permission denied for database|(?:role|database) ".*" does not exist'
+)
+_POSTGRES_BAD_CERTIFICATE = re.compile(r"certificate|does not support SSL")
+
+
+def _coded(failure: Failure, code: str) -> Failure:
+    return Failure(failure.kind, code.lower(), None, failure.applied, failure.contention)
+
+
+def _by_class(exc: BaseException) -> Failure:
+    """All that the DB-API class alone can tell."""
+    names = {cls.__name__ for cls in type(exc).__mro__}
+    if names & {"IntegrityError", "DataError"}:
+        return _coded(_BAD_DATA, class_code(exc))
+    return _coded(_CUT_OFF if "OperationalError" in names else _UNKNOWN, class_code(exc))
+
+
+def _postgres(exc: BaseException) -> Failure:
+    if state := getattr(exc, "sqlstate", None) or getattr(exc, "pgcode", None):
+        failure = _SQLSTATES.get(state) or _SQLSTATES.get(state[:2], _UNKNOWN)
+        return _coded(failure, f"sqlstate_{state if re.fullmatch('[0-9A-Z]{5}', state) else 'bad'}")
+    failure, text = _by_class(exc), str(exc)
+    if failure.kind is Kind.TRANSIENT and raised_in(exc, "psycopg.connect", "psycopg2.connect"):
+        if _POSTGRES_LOGIN_REFUSED.search(text):
+            return verdicts.BAD_CREDENTIALS
+        if _POSTGRES_BAD_CERTIFICATE.search(text):
+            return verdicts.BAD_CERTIFICATE
+        return verdicts.CONNECT_FAILED
+    lost = re.search("connection already closed|server closed the connection|SSL SYSCALL", text)
+    return verdicts.CONNECTION_LOST if lost or failure.kind is Kind.TRANSIENT else failure
+
+
+def _mysql(exc: BaseException) -> Failure:
+    number = exc.args[0] if exc.args else None
+    if not isinstance(number, int):
+        return _by_class(exc)
+    if number == 0:  # The connection had been closed.
+        return verdicts.CONNECTION_LOST
+    if number in (2002, 2003, 2005):
+        return socket_failure(exc, verdicts.CONNECT_FAILED)
+    # PyMySQL makes an OperationalError of every number that it does not know.
+    unlisted = _BAD_DATA if _by_class(exc).kind is Kind.DOMAIN else _UNKNOWN
+    return _coded(_MYSQL_ERRORS.get(str(number), unlisted), f"mysql_{number}")
+
+
+def _sqlite(exc: BaseException) -> Failure | None:
+    if not (name := getattr(exc, "sqlite_errorname", "")).startswith("SQLITE_"):
+        return None
+    primary = name.split("_")[1]
+    return _coded(_SQLITE_ERRORS.get(primary, _UNKNOWN), f"sqlite_{primary}")
+
+
+def _pending_rollback(exc: Any) -> Failure | None:
+    # The same class also reports a session that is used after a failed flush, which is a bug.
+    return verdicts.CONNECTION_LOST if exc.code == "8s2b" else None
+
+
+TABLE: Table = {
+    "psycopg.Error": _postgres,
+    "psycopg2.Error": _postgres,
+    "pymysql.MySQLError": _mysql,
+    "MySQLdb.MySQLError": _mysql,
+    "sqlite3.Error": _sqlite,
+    "sqlalchemy.StatementError": lambda exc: Wrapped(
+        [exc.orig], whole_story=True, otherwise=_by_class(exc)
+    ),
+    "sqlalchemy.TimeoutError": verdicts.POOL_EXHAUSTED,
+    "sqlalchemy.DisconnectionError": verdicts.CONNECTION_LOST,
+    "sqlalchemy.PendingRollbackError": _pending_rollback,
+    "sqlalchemy.StaleDataError": named(Kind.TRANSIENT, contention=True),
+    "django.db.utils.Error": lambda exc: Wrapped(
+        [exc.__cause__], whole_story=True, otherwise=_by_class(exc)
+    ),
+}
