@@ -64,7 +64,9 @@ from harness.ports import free_port, release_port
 from harness.process import Process
 from harness.project import Project
 from harness.provider import Provider
+from harness.proxy import Proxy
 from harness.rabbit_server import RabbitServer
+from harness.redis_groups import RedisCluster, SentinelGroup
 from harness.redis_server import RedisServer
 from harness.waiting import wait_for
 from harness.worker import Worker
@@ -74,8 +76,11 @@ __all__ = [
     "Process",
     "Project",
     "Provider",
+    "Proxy",
     "RabbitServer",
+    "RedisCluster",
     "RedisServer",
+    "SentinelGroup",
     "Worker",
     "free_port",
     "release_port",

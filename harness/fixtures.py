@@ -20,7 +20,7 @@ from pytest_celery import (
 )
 
 from harness.ledger import Ledger
-from harness.process import Process
+from harness.process import CELERY_OVERRIDES, Process
 from harness.project import Project
 from harness.provider import Provider
 from harness.rabbit_server import RabbitServer, find_rabbitmq
@@ -216,6 +216,11 @@ def celery_setup_app(project: LocalProject, app_source: str) -> Celery:
 @pytest.fixture
 def celery_worker(project: LocalProject, celery_setup_app: Celery) -> CeleryTestWorker:
     return CeleryTestWorker(LocalContainer(project.worker()), celery_setup_app)
+
+
+def pytest_configure() -> None:
+    for name in CELERY_OVERRIDES:
+        os.environ.pop(name, None)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,49 +1,59 @@
-"""Undoing what an app leaves behind in Celery's process-wide state."""
+"""Importing many Celery apps into one process, without one affecting the next."""
 
 import inspect
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from celery import _state
+from celery import Celery, _state
 from celery.local import PromiseProxy
 from kombu import pools
 
-
-@contextmanager
-def unshared_tasks() -> Iterator[None]:
-    """Tasks declared inside go only to the apps created inside. Celery shares them with all."""
-    apps, finalizers = set(_state._apps), set(_state._on_app_finalizers)
-    try:
-        yield
-    finally:
-        new_apps = set(_state._apps) - apps
-        for finalizer in _state._on_app_finalizers - finalizers:
-            # Celery's own built-in tasks are declared on first import, and are for every app.
-            if finalizer.__module__ in ("celery.app", "celery.app.base"):
-                _state._on_app_finalizers.discard(finalizer)
-                for app in new_apps:
-                    if not app.finalized:
-                        app._pending.append(PromiseProxy(finalizer, (app,)))
+_TASK_DECORATOR_MODULES = ("celery.app", "celery.app.base")
 
 
 @contextmanager
-def isolated_celery(directory: Path) -> Iterator[None]:
-    """Make `directory` importable. Afterwards, forget its modules, new apps and their pools."""
-    current, default, apps = _state._tls.current_app, _state.default_app, set(_state._apps)
-    groups = [(group, set(group)) for group in (pools.producers, pools.connections)]
+def importable(directory: Path) -> Iterator[None]:
+    """Put `directory` on the path. Afterwards, forget its modules and restore the current app."""
+    current, default = _state._tls.current_app, _state.default_app
     sys.path.insert(0, str(directory))
     try:
         yield
     finally:
         sys.path.remove(str(directory))
         for name, module in list(sys.modules.items()):
+            # A plain getattr would wake Celery's lazy modules.
             if str(inspect.getattr_static(module, "__file__", "")).startswith(f"{directory}/"):
                 del sys.modules[name]
-        for app in set(_state._apps) - apps:
-            app.close()
-        for group, keys in groups:
-            for key in set(group) - keys:
-                dict.pop(group, key).force_close_all()
         _state._tls.current_app, _state.default_app = current, default
+
+
+@contextmanager
+def private_apps(cleanup: ExitStack) -> Iterator[None]:
+    """Apps created inside get the tasks declared inside, which Celery would share with all apps.
+
+    They are closed with `cleanup`.
+    """
+    other_apps, finalizers = set(_state._apps), set(_state._on_app_finalizers)
+    _state._apps.clear()
+    try:
+        yield
+    finally:
+        added = _state._on_app_finalizers - finalizers
+        shared_tasks = {add for add in added if add.__module__ in _TASK_DECORATOR_MODULES}
+        _state._on_app_finalizers -= shared_tasks
+        for app in _state._apps:
+            cleanup.callback(_close, app)
+            if not app.finalized:
+                app._pending.extend(PromiseProxy(add, (app,)) for add in shared_tasks)
+        _state._apps |= other_apps
+
+
+def _close(app: Celery) -> None:
+    """Kombu keeps pools for ever, by URL, and a later test's server may get the same port."""
+    for group in pools.producers, pools.connections:
+        for key, pool in list(group.items()):
+            if getattr(pool, "connections", pool) is app._pool:
+                dict.pop(group, key).force_close_all()
+    app.close()

@@ -16,6 +16,19 @@ from harness.waiting import wait_for
 # `read` returns when our end of the pipe closes, which the OS does even if we are SIGKILLed.
 _WATCHDOG = 'read _; kill -s KILL -- "-$1"'
 
+# These beat an app's own settings, so a developer's shell could point a run at a real broker.
+CELERY_OVERRIDES = (
+    "CELERY_BROKER_URL",
+    "CELERY_BROKER_READ_URL",
+    "CELERY_BROKER_WRITE_URL",
+    "CELERY_RESULT_BACKEND",
+)
+
+
+def child_env(extra: Mapping[str, str]) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in CELERY_OVERRIDES}
+    return {**inherited, "PYTHONUNBUFFERED": "1", **extra}
+
 
 class Process:
     """Entering the context starts it; leaving kills it and removes its `directory`."""
@@ -52,7 +65,7 @@ class Process:
             self._popen = subprocess.Popen(
                 self.command,
                 cwd=self.cwd,
-                env={**os.environ, "PYTHONUNBUFFERED": "1", **self.env},
+                env=child_env(self.env),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

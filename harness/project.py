@@ -16,9 +16,9 @@ from unittest import mock
 
 from celery import Celery
 
-from harness.isolation import isolated_celery, unshared_tasks
+from harness.isolation import importable, private_apps
 from harness.ledger import Ledger
-from harness.process import Process
+from harness.process import Process, child_env
 from harness.worker import CELERY, Worker
 
 P = TypeVar("P", bound=Process)
@@ -66,7 +66,7 @@ class Project:
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
-        self._cleanup.enter_context(isolated_celery(self.directory))
+        self._cleanup.enter_context(importable(self.directory))
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -88,7 +88,7 @@ class Project:
     def module(self) -> ModuleType:
         """The app's module, imported into this process on first use."""
         if self._module is None:
-            with mock.patch.dict(os.environ, self.env), unshared_tasks():
+            with mock.patch.dict(os.environ, self.env), private_apps(self._cleanup):
                 self._module = importlib.import_module(self.name)
                 if "CELERY_CONFIG_MODULE" in self.env:
                     self._module.app.conf.get("broker_url")  # loads it while the variable is set
@@ -125,7 +125,7 @@ class Project:
         process = subprocess.Popen(
             self._command(args),
             cwd=self.directory,
-            env={**os.environ, **self._env(env)},
+            env=child_env(self._env(env)),
             text=True,
             **pipes | options,
         )

@@ -128,7 +128,7 @@ class Provider:
             self._faults.setdefault(path, []).append(fault)
 
     def _next_fault(self, path: str) -> _Fault:
-        for fault in (*self._faults.get(path, ()), *self._faults.get(ANY_PATH, ())):
+        for fault in self._faults.get(path, []) + self._faults.get(ANY_PATH, []):
             if fault.times is None:
                 return fault
             if fault.times > 0:
