@@ -1,0 +1,218 @@
+"""kombu's Redis channel, with acknowledged consumers served under a lease."""
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import redis
+from kombu.transport import redis as kombu_redis
+from kombu.utils.json import JSONEncoder
+from redis.exceptions import OutOfMemoryError
+
+from celery_resilience.transport import scripts
+from celery_resilience.transport.lease import Fate, Lease
+from celery_resilience.transport.leftovers import (
+    choose_fates,
+    requests_by_receipt,
+    run_pending_acks,
+    was_cancelled,
+)
+from celery_resilience.transport.link import Link, Stream
+from celery_resilience.transport.publisher import Publisher
+from celery_resilience.transport.taker import Taker
+from celery_resilience.units import to_seconds
+
+KEY_PREFIX = "_resilience."
+#: Seconds to wait for Redis to answer a take, unless `socket_timeout` is set.
+REPLY_TIMEOUT = 10.0
+
+_encode = JSONEncoder().encode
+
+
+class QoS(kombu_redis.QoS):
+    """Counts leased messages too. kombu's own records serve `basic_get` and broadcasts."""
+
+    def can_consume(self) -> bool:
+        return self.can_consume_max_estimate() != 0
+
+    def can_consume_max_estimate(self) -> int | None:
+        room: int | None = super().can_consume_max_estimate()
+        lease = self.channel.lease
+        return max(room - len(lease.held), 0) if room and lease else room
+
+    def restore_visible(self, *args: Any, **kwargs: Any) -> None:
+        with suppress(OutOfMemoryError):  # Plain workers' messages keep until there is room.
+            super().restore_visible(*args, **kwargs)
+
+
+class Channel(kombu_redis.Channel):
+    lease_timeout = 20.0
+    lease_grace = 2.0
+
+    lease: Lease | None = None
+    taker: Taker | None = None
+    _publisher: Publisher | None = None
+    _shared_client: Any = None
+
+    def __init__(self, connection: Any, **kwargs: Any) -> None:
+        options = connection.client.transport_options
+        terms = [_seconds(options, name) for name in ("lease_timeout", "lease_grace")]
+        self._consumers_by_tag: dict[str, tuple[str, Callable[..., object]]] = {}
+        self._stoppable: dict[str, Any] = {}
+        super().__init__(connection, **kwargs)
+        self.lease_timeout, self.lease_grace = terms
+        self.QoS = QoS
+
+    def start_lease(self) -> Lease:
+        if self.lease is None:
+            prefix = self.global_keyprefix + KEY_PREFIX
+            self.lease = Lease(self._new_link, prefix, self.lease_timeout, self.lease_grace)
+        return self.lease
+
+    def _new_link(self, timeout: float) -> Link:
+        twin: Any = copy.copy(self)  # kombu reads these from the channel, and leaves state on it.
+        twin.socket_timeout = twin.socket_connect_timeout = timeout
+        twin.health_check_interval, twin.retry_on_timeout = 0, False
+        return Link(twin._get_pool())
+
+    @property
+    def active_queues(self) -> list[str]:
+        """The queues left to kombu's BRPOP: those whose consumers do not acknowledge."""
+        leased = self.taker.callbacks if self.taker else ()
+        return [queue for queue in super().active_queues if queue not in leased]
+
+    @property
+    def needs_kombu_tick(self) -> bool:
+        fanouts = len(self.active_fanout_queues)
+        if fanouts and not self._in_listen:
+            return True
+        return len(self._active_queues) > fanouts + len(self._consumers_by_tag)
+
+    def basic_consume(
+        self, queue: str, no_ack: bool, callback: Any, consumer_tag: str, **kwargs: Any
+    ) -> Any:
+        if not no_ack and queue not in self._fanout_queues:
+            if self.taker is None:
+                patience = self.socket_timeout or REPLY_TIMEOUT
+                stream = Stream(self._new_link(patience))
+                self.taker = Taker(self, self.start_lease(), stream, patience)
+                self.connection.cycle.add_taker(self.taker)
+            self._consumers_by_tag[consumer_tag] = (queue, callback)
+            self.taker.set_queues(dict(self._consumers_by_tag.values()))
+        return super().basic_consume(queue, no_ack, callback, consumer_tag, **kwargs)
+
+    def basic_cancel(self, consumer_tag: str) -> Any:
+        # Nothing here waits for Redis: a cold shutdown calls it from a signal handler.
+        if self._consumers_by_tag.pop(consumer_tag, None) and self.taker and self.lease:
+            self.taker.set_queues(dict(self._consumers_by_tag.values()))
+            if not self._consumers_by_tag:
+                self._stoppable = requests_by_receipt(self.lease.held)
+        return super().basic_cancel(consumer_tag)
+
+    def basic_ack(self, delivery_tag: str, multiple: bool = False) -> None:
+        if not self._settle(delivery_tag, "ack"):
+            super().basic_ack(delivery_tag, multiple)
+
+    def basic_reject(self, delivery_tag: str, requeue: bool = False) -> None:
+        if not self._settle(delivery_tag, "requeue" if requeue else "ack"):
+            super().basic_reject(delivery_tag, requeue)
+
+    def basic_recover(self, requeue: bool = False) -> Any:
+        result = super().basic_recover(requeue)
+        if self.lease and self.taker:
+            self.taker.inbox.clear()
+            for receipt in list(self.lease.held):
+                self.lease.settle(receipt, "redeliver")
+            self.lease.flush()
+        return result
+
+    def _settle(self, receipt: str, fate: Fate) -> bool:
+        """Say False if the message is one that kombu keeps the records of."""
+        lease, taker = self.lease, self.taker
+        if lease is None or (message := lease.held.get(receipt)) is None:
+            return receipt not in self.qos._delivered
+        if self._stoppable and was_cancelled(self._stoppable.pop(receipt, None)):
+            fate = "redeliver"
+        lease.settle(receipt, fate)
+        if not (fate == "ack" and message.batch_ack and taker and taker.callbacks):
+            lease.flush()
+        if taker:
+            taker.on_settled()
+        return True
+
+    def close(self) -> None:
+        # First, because kombu's part stops at the first error.
+        lease, taker = self.lease, self.taker
+        if lease and not self._closing and not lease.is_inherited:
+            self._closing, self.taker = True, None
+            self._consumers_by_tag.clear()
+            cycle = self.connection.cycle
+            fates = choose_fates(lease.held, taker.inbox if taker else (), self._stoppable)
+            run_pending_acks(cycle.hub)
+            if taker:
+                cycle.remove_taker(taker)
+                taker.close()
+            lease.leave(fates, take_unanswered=bool(taker and taker.take_unanswered))
+            if not (taker and taker.failure):
+                lease.flush()
+        super().close()
+
+    def _create_client(self, asynchronous: bool = False) -> Any:
+        """Reuse the client, which costs more to build than a command does to run."""
+        client = None if asynchronous else self._shared_client
+        if client is None or client.connection_pool is not self._pool:
+            client = _without_needless_multi(super()._create_client(asynchronous))
+            if not asynchronous:
+                self._shared_client = client
+        return client
+
+    def _put(self, queue: str, message: dict[str, Any], **kwargs: Any) -> None:
+        if "_publish_batch" not in kwargs and not self._expires and not self.retry_on_timeout:
+            if self._publisher is None or self._publisher.pool is not self._pool:
+                self._publisher = Publisher(self.pool)
+            key = self._q_for_pri(queue, self._get_message_priority(message))
+            if self._publisher.push(self.global_keyprefix + key, _encode(message)):
+                return
+        super()._put(queue, message, **kwargs)
+
+    def _queue_bind(self, exchange: str, routing_key: str, pattern: str, queue: str) -> None:
+        try:
+            super()._queue_bind(exchange, routing_key, pattern, queue)
+        except OutOfMemoryError:
+            if queue in self._expires:  # A reply queue: no reply could be pushed to it anyway.
+                return
+            tables = (self.keyprefix_queue, self.keyprefix_binding_permanent)
+            keys = [self.global_keyprefix + table % (exchange,) for table in tables]
+            binding = self.sep.join([routing_key or "", pattern or "", queue or ""])
+            self._create_client().eval(scripts.BIND, len(keys), *keys, binding)
+
+    def maybe_refresh_binding_expiry(self) -> None:
+        if self._expires:
+            with suppress(OutOfMemoryError):
+                super().maybe_refresh_binding_expiry()
+
+
+class SentinelChannel(Channel, kombu_redis.SentinelChannel):
+    pass
+
+
+def _without_needless_multi(client: redis.Redis) -> redis.Redis:
+    """kombu wraps even reads and deletes in MULTI, which a full Redis refuses."""
+    pipeline = client.pipeline
+
+    def plain_by_default(transaction: bool = False, shard_hint: Any = None) -> Any:
+        return pipeline(transaction, shard_hint)
+
+    client.pipeline = plain_by_default  # type: ignore[method-assign]
+    return client
+
+
+def _seconds(options: dict[str, Any], name: str) -> float:
+    try:
+        seconds = to_seconds(options.get(name, getattr(Channel, name)))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"Transport option {name}: {error}") from None
+    if seconds < 0.1:
+        raise ValueError(f"Transport option {name} must be at least 0.1 seconds, not {seconds:g}")
+    return seconds
