@@ -1,0 +1,49 @@
+"""Failure handling for Celery."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from celery_resilience.classifiers import classify as classify
+    from celery_resilience.classifiers import register_classifier as register_classifier
+    from celery_resilience.classifiers import treat_as as treat_as
+    from celery_resilience.classifiers import unregister_classifier as unregister_classifier
+    from celery_resilience.errors import BulkheadFull as BulkheadFull
+    from celery_resilience.errors import ConfigurationError as ConfigurationError
+    from celery_resilience.errors import DomainError as DomainError
+    from celery_resilience.errors import Failure as Failure
+    from celery_resilience.errors import Kind as Kind
+    from celery_resilience.errors import ProgrammerError as ProgrammerError
+    from celery_resilience.errors import Reason as Reason
+    from celery_resilience.errors import StoreUnavailable as StoreUnavailable
+    from celery_resilience.errors import TransientError as TransientError
+    from celery_resilience.policy.retry import Budget as Budget
+    from celery_resilience.policy.retry import RetryPolicy as RetryPolicy
+    from celery_resilience.settings import Breaker as Breaker
+    from celery_resilience.settings import Dependency as Dependency
+    from celery_resilience.store.letter import Letter as Letter
+    from celery_resilience.tasks.base import MutatingTask as MutatingTask
+    from celery_resilience.tasks.base import ResilientTask as ResilientTask
+    from celery_resilience.tasks.fallback import last_good as last_good
+    from celery_resilience.wiring import install as install
+else:
+    # Every `celery` command imports this package for its entry points, so names load on first use.
+    _EXPORTS = {
+        "classifiers": "classify register_classifier treat_as unregister_classifier",
+        "errors": "BulkheadFull ConfigurationError DomainError Failure Kind ProgrammerError Reason "
+        "StoreUnavailable TransientError",
+        "policy.retry": "Budget RetryPolicy",
+        "settings": "Breaker Dependency",
+        "store.letter": "Letter",
+        "tasks.base": "MutatingTask ResilientTask",
+        "tasks.fallback": "last_good",
+        "wiring": "install",
+    }
+    _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+    __all__ = sorted(_MODULES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return value

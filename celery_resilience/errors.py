@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import ClassVar, Literal
+from traceback import format_exception_only
+from typing import Any, ClassVar, Literal
 
 from celery_resilience.units import Duration, to_seconds
 
@@ -46,21 +47,72 @@ class Failure:
     contention: bool = False
 
 
-class ResilienceError(Exception):
-    """An error with a stable code.
+class RemoteCause(Exception):
+    """Stands in for the cause of a typed error that came through a result backend."""
 
-    Result backends rebuild an exception as `cls(*args)`, so `args` holds all of its state.
-    """
+
+_STATE = "__resilience__"
+_MAX_CAUSES = 8
+
+
+def cause_chain(exc: BaseException) -> list[BaseException]:
+    """`exc`, then what led to it, as a traceback would show them."""
+    chain = [exc]
+    while len(chain) <= _MAX_CAUSES:
+        last = chain[-1]
+        cause = last.__cause__ or (None if last.__suppress_context__ else last.__context__)
+        if cause is None or any(cause is seen for seen in chain):
+            break
+        chain.append(cause)
+    return chain
+
+
+class _Rebuildable(type):
+    """Result backends rebuild an error as `cls(*args)`, which a subclass may not accept."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if not (len(args) == 3 and isinstance(args[2], dict) and _STATE in args[2]):
+            return super().__call__(*args, **kwargs)
+        error: Any = Exception.__new__(cls)  # type: ignore[arg-type]
+        effect = error
+        vars(error).update(args[2][_STATE], code=args[0], message=args[1])
+        for text in args[2]["causes"]:
+            effect.__cause__ = effect = RemoteCause(text)
+        return error
+
+
+class ResilienceError(Exception, metaclass=_Rebuildable):
+    """An error with a stable code, which survives a result backend along with its causes."""
 
     kind: ClassVar[Kind]
 
     def __init__(self, code: str, message: str = "") -> None:
-        super().__init__(code, message)
         self.code = code
         self.message = message
 
+    @property
+    def args(self) -> tuple[Any, ...]:  # type: ignore[override]
+        plain = {
+            name: value
+            for name, value in vars(self).items()
+            if isinstance(value, str | int | float | None) and name not in ("code", "message")
+        }
+        causes = [
+            str(cause)
+            if isinstance(cause, RemoteCause)
+            else format_exception_only(cause)[-1].strip()
+            for cause in cause_chain(self)[1:]
+        ]
+        return self.code, str(self.message), {_STATE: plain, "causes": causes}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args
+
     def __str__(self) -> str:
         return f"{self.code}: {self.message}" if self.message else str(self.code)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.code!r}, {self.message!r})"
 
 
 class DomainError(ResilienceError):
@@ -90,7 +142,6 @@ class TransientError(ResilienceError):
         super().__init__(code, message)
         self.retry_after = None if retry_after is None else to_seconds(retry_after)
         self.applied = applied
-        self.args = (code, message, self.retry_after, applied)
 
 
 class BulkheadFull(TransientError):

@@ -1,0 +1,62 @@
+"""The lifecycle, as Celery signals. Each passes one keyword argument, `event`.
+
+The sender of a job's signal is its task, or None if the worker does not know the task.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from celery.utils.dispatch import Signal
+
+from celery_resilience.errors import Failure
+
+if TYPE_CHECKING:
+    from celery_resilience.policy.history import FailedRun
+    from celery_resilience.store.letter import Letter
+
+
+@dataclass(frozen=True, slots=True)
+class JobEvent:
+    task: str
+    task_id: str
+    dependency: str | None
+    partition: str
+    correlation_id: str
+    attempt: int
+    args: Sequence[Any] = field(repr=False)
+    kwargs: Mapping[str, Any] = field(repr=False)
+    headers: Mapping[str, Any] = field(repr=False)
+    #: The job's failed runs, this one included.
+    runs: Sequence["FailedRun"] = ()
+    failure: Failure | None = None
+    error: BaseException | None = field(default=None, repr=False)
+    #: What it waits for, or why it was degraded or dead-lettered.
+    why: str | None = None
+    delay: float | None = None
+    letter: "Letter | None" = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """A change of state. One process in the fleet reports each change of a breaker or budget."""
+
+    state: str
+    #: A dependency, or a task that has none.
+    name: str = ""
+    partition: str = ""
+    detail: str = ""
+
+
+# With a JobEvent.
+job_succeeded = Signal(name="job_succeeded")
+job_deduplicated = Signal(name="job_deduplicated")
+job_retried = Signal(name="job_retried")
+job_waiting = Signal(name="job_waiting")
+job_degraded = Signal(name="job_degraded")
+job_dead_lettered = Signal(name="job_dead_lettered")
+
+# With a Change.
+breaker_changed = Signal(name="breaker_changed")  # open, half_open, closed
+budget_changed = Signal(name="budget_changed")  # empty, available
+store_changed = Signal(name="store_changed")  # down, up; reported by each process for itself

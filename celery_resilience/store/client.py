@@ -1,0 +1,55 @@
+"""Runs the store's scripts."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from redis import exceptions
+
+from celery_resilience import signals
+from celery_resilience.errors import StoreUnavailable
+from celery_resilience.store import scripts
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_ERRORS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
+_CHANGES = {b"breaker": signals.breaker_changed, b"budget": signals.budget_changed}
+
+
+class Store:
+    def __init__(self, connect: Callable[[], Any], prefix: str, address: str) -> None:
+        self._connect = connect
+        self._redis: Any = None
+        #: Starts every key. It holds the hash tag that keeps them in one cluster slot.
+        self.prefix = prefix
+        #: Where the store is, without credentials.
+        self.address = address
+
+    @property
+    def redis(self) -> Any:
+        if self._redis is None:
+            self._redis = self._connect()
+        return self._redis
+
+    def call(self, script: str, arguments: dict[str, Any], *blobs: bytes) -> Any:
+        """Run `lua/<script>.lua`, which sees `arguments` as `a` and the blobs from ARGV[2] on.
+
+        Every script is safe to repeat, so one whose reply was lost is sent again.
+        """
+        encoded = _encode({name: value for name, value in arguments.items() if value is not None})
+        try:
+            try:
+                result, changes = self._evaluate(script, encoded, blobs)
+            except (exceptions.ConnectionError, exceptions.TimeoutError):
+                result, changes = self._evaluate(script, encoded, blobs)
+        except _ERRORS as error:
+            raise StoreUnavailable(f"cannot use the store at {self.address}: {error}") from error
+        for what, *fields in changes:
+            _CHANGES[what].send(sender=None, event=signals.Change(*(f.decode() for f in fields)))
+        return result
+
+    def _evaluate(self, script: str, arguments: str, blobs: tuple[bytes, ...]) -> Any:
+        digest, source = scripts.load(script)
+        try:
+            return self.redis.execute_command("EVALSHA", digest, 1, self.prefix, arguments, *blobs)
+        except exceptions.NoScriptError:
+            return self.redis.execute_command("EVAL", source, 1, self.prefix, arguments, *blobs)

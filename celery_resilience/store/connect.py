@@ -1,0 +1,61 @@
+"""Opens the Redis client that a store URL describes."""
+
+from typing import Any
+
+import redis
+from kombu.connection import Connection
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from celery_resilience.errors import ConfigurationError
+
+SCHEMES = ("redis", "rediss", "redis+socket", "sentinel", "redis+cluster", "rediss+cluster")
+TIMEOUT = 2.0
+
+
+def is_redis_url(url: str) -> bool:
+    return url.partition("://")[0] in SCHEMES
+
+
+def connect(url: str, options: dict[str, Any]) -> Any:
+    """A client for `url`, spelt as Celery spells a broker's. Only a cluster's connects at once."""
+    scheme = url.partition("://")[0]
+    options = {
+        "socket_timeout": TIMEOUT,
+        "socket_connect_timeout": TIMEOUT,
+        # The store decides what is sent again.
+        "retry": Retry(NoBackoff(), 0),
+        # Only a green pool comes near this; redis-py's own limit would look like an outage.
+        "max_connections": 10_000,
+        **options,
+    }
+    master_name = options.pop("master_name", None)
+    sentinel_kwargs = options.pop("sentinel_kwargs", None)
+    if scheme == "redis+socket":
+        return redis.Redis.from_url(
+            "unix" + url.removeprefix(scheme).replace("virtual_host=", "db="), **options
+        )
+
+    parse: Any = Connection
+    nodes = [parse(node.replace("+cluster://", "://")) for node in url.split(";")]
+    first = nodes[0]
+    if first.ssl or any(name.startswith("ssl_") for name in options):
+        options = {"ssl": True, **(first.ssl if isinstance(first.ssl, dict) else {}), **options}
+    options = {"username": first.userid, "password": first.password, **options}
+    if first.credential_provider:
+        options["credential_provider"] = first.credential_provider
+    if scheme.endswith("+cluster"):
+        peers = [redis.cluster.ClusterNode(node.hostname, node.port or 6379) for node in nodes]  # type: ignore[no-untyped-call]
+        return redis.RedisCluster(startup_nodes=peers, **options)
+
+    options["db"] = int((first.virtual_host or "").strip("/") or 0)
+    if scheme != "sentinel":
+        return redis.Redis(first.hostname or "localhost", first.port or 6379, **options)
+    if not master_name:
+        raise ConfigurationError('a Sentinel store needs store_options={"master_name": ...}')
+    timeouts = {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT}
+    sentinels = redis.Sentinel(
+        [(node.hostname, node.port or 26379) for node in nodes],
+        sentinel_kwargs={**timeouts, "retry": options["retry"], **(sentinel_kwargs or {})},
+    )
+    return sentinels.master_for(master_name, **options)

@@ -1,0 +1,56 @@
+"""The record of a dead job."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from celery_resilience.errors import Kind, Reason
+from celery_resilience.policy.fingerprint import digest
+from celery_resilience.policy.history import FailedRun
+
+
+class Letter(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    version: int = 1
+    id: str
+    task: str
+    task_id: str
+    correlation_id: str
+    dependency: str | None
+    partition: str
+    kind: Kind
+    reason: Reason
+    code: str
+    #: The exception, then each of its causes.
+    causes: tuple[str, ...]
+    traceback: str
+    place: str
+    attempts: int
+    runs: tuple[FailedRun, ...]
+    release: str | None
+    #: Whether a chain, a callback or a chord follows the job.
+    has_canvas: bool
+    chord: Literal["failed", "held"] | None
+    #: The task's positional parameters and `sensitive` option, for masking without the task.
+    parameters: tuple[str, ...]
+    sensitive: tuple[str, ...]
+    #: An effect of the job is possibly applied.
+    uncertain: bool = False
+
+    # Only on the letter that a hook or signal gets. The store keeps the whole message instead.
+    args: Sequence[Any] = Field(default=(), exclude=True, repr=False)
+    kwargs: Mapping[str, Any] = Field(default={}, exclude=True, repr=False)
+
+    @property
+    def group(self) -> str:
+        """Shared by the letters that failed in the same way at the same place."""
+        parts = [self.task, self.dependency, self.kind, self.reason, self.code, self.place]
+        return digest(parts)[:12]
+
+    def to_store(self) -> tuple[dict[str, Any], bytes]:
+        """What `letters.put` takes in Lua: the fields that it indexes, and the record."""
+        fields = {"id": self.id, "group": self.group, "has_canvas": self.has_canvas}
+        return fields, zlib.compress(self.model_dump_json().encode(), 1)

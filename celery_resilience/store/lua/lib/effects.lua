@@ -1,0 +1,156 @@
+-- include: runs letters
+-- Idempotency keys and steps, both called effects.
+--
+-- effect:ID    hash  print: the fingerprint of the arguments it was claimed with
+--                    by: the job that claimed it last; owner: that job's run
+--                    job: the job whose turn it is, also between its attempts
+--                    doubt: since when it is possibly applied; window: how long a repeat is safe
+--                    prior: the doubt is older than the owner's run
+--                    done, result
+-- pins:ID      hash  job -> its fingerprint. An effect expires only when no job refers to it
+-- effects:JOB  set   the effects that a job, or its letter, refers to
+
+local effects = {}
+
+local function effect_key(id)
+  return P .. 'effect:' .. id
+end
+
+function effects.pin(id, job, print)
+  call('HSET', P .. 'pins:' .. id, job, print)
+  call('SADD', P .. 'effects:' .. job, id)
+  call('PERSIST', effect_key(id))
+end
+
+function effects.of(job)
+  return call('SMEMBERS', P .. 'effects:' .. job)
+end
+
+local function hurry_duplicates(id, except)
+  for _, job in ipairs(call('HKEYS', P .. 'pins:' .. id)) do
+    if job ~= except then
+      waiting.hurry(job)
+    end
+  end
+end
+
+-- The job will not come back for its effects by itself, so a duplicate may have them.
+function effects.end_turn(job)
+  for _, id in ipairs(effects.of(job)) do
+    if call('HGET', effect_key(id), 'job') == job then
+      call('HDEL', effect_key(id), 'job')
+      hurry_duplicates(id, job)
+    end
+  end
+end
+
+function effects.unpin(job, ttl)
+  for _, id in ipairs(effects.of(job)) do
+    call('HDEL', P .. 'pins:' .. id, job)
+    if call('EXISTS', P .. 'pins:' .. id) == 0 then
+      call('PEXPIRE', effect_key(id), ttl)
+    end
+  end
+  call('DEL', P .. 'effects:' .. job)
+end
+
+-- The job's effects that are possibly applied, as {id, repeatable_until, owner}.
+function effects.doubts(job)
+  local doubts = {}
+  for _, id in ipairs(effects.of(job)) do
+    local v = call('HMGET', effect_key(id), 'doubt', 'window', 'by', 'print', 'owner')
+    if v[1] and (v[3] == job or v[4] == call('HGET', P .. 'pins:' .. id, job)) then
+      doubts[#doubts + 1] = {id = id, repeatable_until = v[1] + v[2], owner = v[5]}
+    end
+  end
+  return doubts
+end
+
+local function refresh_letter(job)
+  if letters.exists(job) then
+    letters.mark_uncertain(job, #effects.doubts(job) > 0)
+  end
+end
+
+local function obstacle(want, job, found)
+  local mine = found.by == job
+  if found.done then
+    -- A job that is replayed with corrected arguments keeps the steps that it has finished.
+    local same = found.print == want.print or (want.is_step and mine)
+    return same and {'done', found.result} or {'conflict'}
+  end
+  if runs.alive(found.owner, mine and SHORT_LEASE or RUN_LEASE)
+    or (found.job and found.job ~= job and waiting.has_line(found.job)) then
+    return {'key', mine and 250 or 5000}
+  end
+  if found.doubt and want.guarded then
+    if found.print ~= want.print then
+      return {mine and 'uncertain' or 'conflict'}
+    elseif now >= found.doubt + math.min(tonumber(found.window), want.window) then
+      return {'uncertain'}
+    end
+  end
+end
+
+-- `want` has id, print, guarded, window and is_step. Returns what stops a claim, and the record.
+function effects.inspect(want, job, token)
+  local found = read_hash(effect_key(want.id))
+  local verdict = found.owner ~= token and obstacle(want, job, found)
+  if verdict and (verdict[1] ~= 'done' or want.is_step) then
+    effects.pin(want.id, job, want.print)
+  end
+  return verdict, found
+end
+
+-- Returns for how much longer a repeat is safe, and 1 if an earlier run left doubt.
+function effects.claim(want, job, token, found)
+  local prior = found.owner == token and tonumber(found.prior) or found.doubt and 1 or 0
+  local doubt, window = found.doubt or now, math.min(tonumber(found.window) or want.window, want.window)
+  local key = effect_key(want.id)
+  call('HSET', key, 'print', want.print, 'by', job, 'job', job, 'owner', token, 'prior', prior)
+  if want.guarded then
+    call('HSET', key, 'doubt', doubt, 'window', window)
+  end
+  effects.pin(want.id, job, want.print)
+  runs.start(token)
+  return doubt + window - now, prior
+end
+
+-- `closes_letters` is false for a step, and for an operator's word: their jobs have more to do.
+function effects.mark_done(id, result, closes_letters, ttl)
+  local key = effect_key(id)
+  local print = call('HGET', key, 'print')
+  call('HDEL', key, 'owner', 'job', 'prior', 'doubt', 'window')
+  call('HSET', key, 'done', 1, 'result', result)
+  for job, wanted in pairs(read_hash(P .. 'pins:' .. id)) do
+    if not letters.exists(job) then
+      waiting.hurry(job)
+    elseif closes_letters and wanted == print and not letters.has_canvas(job) then
+      letters.resolve(job)
+      effects.unpin(job, ttl)
+    else
+      waiting.hurry(job)
+      refresh_letter(job)
+    end
+  end
+end
+
+function effects.mark_not_applied(id)
+  call('HDEL', effect_key(id), 'owner', 'prior', 'doubt', 'window', 'print', 'by')
+  for _, job in ipairs(call('HKEYS', P .. 'pins:' .. id)) do
+    refresh_letter(job)
+  end
+end
+
+-- Ends a run's claim, unless someone has claimed or resolved the effect since.
+-- `ending.status` is 'done', 'not_applied' or 'unknown'.
+function effects.finish(ending, token, result, ttl)
+  local v = call('HMGET', effect_key(ending.id), 'owner', 'prior')
+  if v[1] ~= token then
+    return
+  elseif ending.status == 'done' then
+    effects.mark_done(ending.id, result, not ending.is_step, ttl)
+  elseif ending.status == 'not_applied' and v[2] == '0' then
+    effects.mark_not_applied(ending.id)
+  end
+end

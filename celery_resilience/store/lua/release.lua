@@ -1,0 +1,32 @@
+-- include: release
+-- Confirms the scheduler's last batch, and hands it the next.
+-- Returns {jobs, milliseconds until more may be due (or -1), held circuits}.
+
+local function main()
+  run_even_if_full()
+  for id, line in pairs(a.published) do
+    waiting.confirm(id, line)
+  end
+  release.room = a.limit
+  local sources = {
+    {'releasing', function(id) release.hand_out(id, waiting.read(id), '') end},
+    {'overdue', release.visit_overdue},
+    {'circuits', release.visit_circuit},
+  }
+  local soonest
+  for _, source in ipairs(sources) do
+    local key, visit_member = P .. source[1], source[2]
+    local first = lowest_score(key)
+    if first and first <= now and release.room > 0 then
+      for _, member in ipairs(due_members(key, release.room)) do
+        if release.room > 0 then
+          visit_member(member)
+        end
+      end
+      first = lowest_score(key)
+    end
+    soonest = first and math.min(first, soonest or first) or soonest
+  end
+  local pause = soonest and math.min(math.max(soonest - now, 0), DORMANT) or -1
+  return {release.jobs, pause, call('SMEMBERS', P .. 'held')}
+end

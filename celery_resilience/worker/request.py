@@ -1,0 +1,248 @@
+"""A resilient task's request: it hands the job to the pool, and settles what the pool cannot."""
+
+import time
+from contextlib import suppress
+from typing import Any, ClassVar
+from weakref import ref
+
+from billiard.einfo import ExceptionInfo
+from celery import signals as celery_signals
+from celery.exceptions import Retry as CeleryRetry
+from celery.exceptions import TaskRevokedError, Terminated, TimeLimitExceeded, WorkerLostError
+from celery.worker import state
+from celery.worker.request import Request
+
+from celery_resilience.errors import TIME_LIMIT, WORKER_LOST, Failure, Kind, StoreUnavailable
+from celery_resilience.policy.decide import DeadLetter, FallBack, Situation, Wait, Why
+from celery_resilience.store.envelope import read_history
+from celery_resilience.tasks.job import Delivery, Job
+from celery_resilience.tasks.plan import Plan, TimeLimits, with_hard_limit
+from celery_resilience.tasks.settle import Settler
+from celery_resilience.worker.execute import Ending, error_of, execute
+from celery_resilience.worker.host import Host
+
+
+class TrackedRequest(Request):
+    """A request whose message can be stored. The worker makes a subclass for each task."""
+
+    plan: ClassVar[Plan]
+    host: ClassVar[Host]
+    token = ""
+
+    def __init_subclass__(cls) -> None:
+        # Celery derives a class of its own, whose two methods would hide ours.
+        if cls.__module__ == Request.__module__:
+            del cls.execute_using_pool, cls.on_success
+
+    def delivery(self, *extra: Any) -> tuple[Any, ...]:
+        """The fields of a Delivery, as a plain tuple since that pickles fastest."""
+        message = self._message
+        self.token = self.token or self.host.new_token()
+        return (
+            self.token,
+            message.body,
+            message.content_type,
+            message.content_encoding,
+            message.headers,
+            message.properties,
+            self.host.route_of(message),
+            True,
+            *extra,
+        )
+
+    def settler(self, delivery: tuple[Any, ...]) -> Settler:
+        job = Job(self._type, self.id, Delivery(*delivery), vars(self._context))
+        return Settler(self.plan, job)
+
+    def apply(self, pool: Any, target: Any, arguments: tuple[Any, ...], limits: TimeLimits) -> Any:
+        if self.revoked():
+            raise TaskRevokedError(self.id)
+        # The tracer decodes the body again, so the arguments need not cross to it twice.
+        request = {**self._request_dict, "args": None, "kwargs": None}
+        body = (self._body, self._content_type, self._content_encoding)
+        result = pool.apply_async(
+            target,
+            args=(self._type, request, body, *arguments),
+            accept_callback=self.on_accepted,
+            timeout_callback=self.on_timeout,
+            callback=self.on_success,
+            error_callback=self.on_failure,
+            soft_timeout=limits[0],
+            timeout=limits[1],
+            correlation_id=self.id,
+        )
+        self._apply_result = None if result is None else ref(result)
+        return result
+
+
+class ResilientRequest(TrackedRequest):
+    limits: ClassVar[TimeLimits]
+    #: Whether anything in the main process looks at a failure that is already settled.
+    wants_report: ClassVar[bool]
+
+    _eta: Any
+    _expires: Any
+    _due: float | None = None
+    _expiry: float | None = None
+
+    def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(message, *args, **kwargs)
+        message.batch_ack = True  # a late ack that is lost only brings the job back
+        if self._eta:
+            self._due, self._eta = self._eta.timestamp(), None  # it waits in the store instead
+        if self._expires:
+            self._expiry = self._expires.timestamp()
+            history = read_history(message.headers)
+            if (history and history.held) or self._may_have_had_effect:
+                self._expires = None  # it becomes a letter, where Celery would drop it
+
+    @property
+    def _may_have_had_effect(self) -> bool:
+        return bool(self.plan.guarded and self._delivery_info["redelivered"])
+
+    def execute_using_pool(self, pool: Any, **kwargs: Any) -> Any:
+        limits, kind = self._limits_of_attempt(), self.host.pool
+        wants_report = self.wants_report or bool(self._eventer and self._eventer.enabled)
+        enforce_on = "" if kind in ("prefork", "other") else kind
+        arguments = (self._delivery(limits), enforce_on, wants_report)
+        return self.apply(pool, execute, arguments, limits)
+
+    def on_success(self, outcome: Any, **kwargs: Any) -> None:
+        if isinstance(outcome, ExceptionInfo):  # how the other pools report sys.exit and the like
+            return self.on_failure(outcome)
+        if len(outcome) != 4:  # a greenlet that was killed
+            return self._abandon()
+        ending, report, runtime, wake = outcome
+        if wake:
+            self.host.scheduler.wake()
+        if ending == Ending.FAILED:
+            super().on_failure(report, return_ok=True)
+            return None
+        state.task_ready(self, successful=ending == Ending.SUCCEEDED)
+        if ending == Ending.HAND_BACK:
+            return self._hand_back(self.settler(self._delivery()))
+        self.acknowledge()
+        if ending == Ending.SUCCEEDED:
+            self.send_event("task-succeeded", result=report, runtime=runtime)
+        return None
+
+    def on_failure(
+        self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
+    ) -> None:
+        """The pool could not finish the job."""
+        error = error_of(exc_info)
+        if isinstance(error, TimeLimitExceeded):
+            return None  # on_timeout follows
+        if isinstance(error, Terminated):
+            super().on_failure(exc_info)
+        if self._already_cancelled or self._already_revoked or _is_cold_shutdown():
+            return self._abandon()
+        if not isinstance(error, WorkerLostError):
+            exc_info = self._worker_lost_info(error)
+        if self._success_was_stored() or self._settle(error_of(exc_info), WORKER_LOST):
+            try:
+                super().on_failure(exc_info)
+            finally:
+                self.acknowledge()
+
+    def on_timeout(self, soft: bool, timeout: float) -> None:
+        if soft:
+            return None  # the body gets an exception, and that is what is logged
+        if _is_cold_shutdown():
+            return self._abandon()
+        if self._settle(TimeLimitExceeded(timeout), TIME_LIMIT):
+            try:
+                super().on_timeout(soft=False, timeout=timeout)
+            finally:
+                self.acknowledge()
+
+    def _announce_revoked(self, *args: Any, **kwargs: Any) -> None:
+        if self.time_start or read_history(self._message.headers):
+            self._end_run("drop")
+        super()._announce_revoked(*args, **kwargs)
+
+    def _delivery(self, limits: TimeLimits = (None, None)) -> tuple[Any, ...]:
+        return self.delivery(
+            self._delivery_info["redelivered"],
+            self.plan.circuit in self.plan.link.held,
+            self._due,
+            self._expiry,
+            limits[0] or limits[1],
+        )
+
+    def _limits_of_attempt(self) -> TimeLimits:
+        hard, soft = self.time_limits
+        if not (hard or soft) or (soft, hard) == (
+            self._task.soft_time_limit,
+            self._task.time_limit,
+        ):
+            return self.limits
+        history = read_history(self._message.headers)
+        if history and history.replay and any(self.limits):
+            return self.limits
+        return with_hard_limit((soft, hard))
+
+    def _settle(self, error: BaseException, code: str) -> bool:
+        """Returns True if the job has failed for good, which Celery has then to report."""
+        state.task_ready(self)
+        settler = self.settler(self._delivery())
+        plan, job = self.plan, settler.job
+        job.history.suspect |= job.delivery.redelivered
+        job.history.pinned = True  # what the run had claimed is not known here
+        duration: float | None = time.time() - (self.time_start or time.time())
+        try:
+            if plan.partition:
+                settler.enter_partition(plan.partition.text(job.args, job.kwargs))
+        except Exception:
+            duration = None  # it must not count against the lane of other jobs
+        situation = Situation(probe=job.history.probe, has_fallback=plan.fallback is not None)
+        decision = settler.judge(error, Failure(Kind.TRANSIENT, code), situation, duration)
+        if isinstance(decision, FallBack):
+            decision = decision.otherwise
+            if isinstance(decision, DeadLetter):  # a fallback runs in the pool
+                job.history.degrade, decision = decision.reason, Wait(Why.APART)
+        try:
+            stored = settler.carry_out(decision)
+        except StoreUnavailable:
+            settler.release_later()
+            self._hand_back(settler)
+            return False
+        self.host.scheduler.wake()
+        if isinstance(decision, DeadLetter):
+            if stored and not (plan.hold_chord and job.in_chord):
+                return True
+            self.acknowledge()
+        else:
+            self.acknowledge()
+            if stored:
+                self._report_retry(error, decision.delay)
+        return False
+
+    def _report_retry(self, error: BaseException, delay: float) -> None:
+        if self.store_errors:
+            self.task.backend.mark_as_retry(self.id, error, request=self._context)
+        self.send_event("task-retried", exception=repr(error), traceback="")
+        reason = CeleryRetry(exc=error, when=delay)
+        celery_signals.task_retry.send(self.task, request=self._context, reason=reason, einfo=None)
+
+    def _hand_back(self, settler: Settler) -> None:
+        job = settler.job
+        # A crash that the store could not record still counts.
+        envelope = job.envelope.with_history(job.past) if job.past else job.envelope
+        self.host.scheduler.hand_back(envelope, self.acknowledge, lambda: self.reject(requeue=True))
+
+    def _abandon(self) -> None:
+        """The worker stopped the run. Unless it was revoked, the broker delivers it again."""
+        state.task_ready(self)
+        if not self._already_revoked:
+            self._end_run("release")
+
+    def _end_run(self, how: str) -> None:
+        settler = self.settler(self._delivery())
+        settler.job.history.suspect = True
+        with suppress(StoreUnavailable):  # its lease runs out instead
+            settler.end(how)
+
+
+def _is_cold_shutdown() -> bool:
+    return state.should_terminate is not None and state.should_terminate is not False

@@ -1,0 +1,88 @@
+"""What the apps of the integration tests have in common."""
+
+import textwrap
+import zlib
+
+from celery_resilience import Letter
+from harness import wait_for
+
+HEAD = """
+import os, signal, sys, time
+import requests
+from celery import Celery, Task
+from celery.exceptions import Ignore, MaxRetriesExceededError, Reject
+from celery_resilience import *
+from celery_resilience import signals
+from harness import Ledger
+
+app = Celery(os.environ["NAMESPACE"], broker=os.environ["BROKER_URL"])
+ledger = Ledger()
+STORE, PROVIDER = os.environ["STORE_URL"], os.environ["PROVIDER_URL"]
+FAST = RetryPolicy(base="10ms", cap="50ms")
+AMPLE = Budget(floor=100_000)
+
+
+def use_backend():
+    app.conf.result_backend = os.environ.get("BACKEND_URL", STORE)
+
+
+def post(path, body=None, key=None, timeout=30):
+    response = requests.post(
+        PROVIDER + path, json=body, headers={"Idempotency-Key": key}, timeout=timeout
+    )
+    response.raise_for_status()
+    return response.json()["id"]
+
+
+def note(event, **fields):
+    '''Write to the ledger. Returns how many such entries there are now.'''
+    ledger.write(event, **fields)
+    return ledger.count(event, **fields)
+
+
+def until(event, **fields):
+    ledger.wait(event, timeout=100, **fields)
+
+
+def record(name):
+    def receiver(event, **_):
+        fields = ("task_id", "why", "state", "name")
+        ledger.write(name, **{field: getattr(event, field, None) for field in fields})
+
+    getattr(signals, name).connect(receiver, weak=False)
+"""
+
+
+def write(project, source):
+    project.write(HEAD + textwrap.dedent(source))
+    return project.module
+
+
+def store_keys(project):
+    """The store's keys, without their prefix."""
+    store = project.app.resilience.store
+    return {key.decode().removeprefix(store.prefix) for key in store.redis.keys(f"{store.prefix}*")}
+
+
+def waiting(project, circuit):
+    return project.app.resilience.store.call("count_waiting", {"circuit": circuit})
+
+
+def pause(project, circuit, partition="", paused=True):
+    arguments = {"circuit": circuit, "partition": partition, "paused": paused}
+    project.app.resilience.store.call("pause", arguments)
+
+
+def letters(project, task_id=None):
+    store, found = project.app.resilience.store, []
+    for key in store.redis.keys(f"{store.prefix}letter:*"):
+        record, uncertain = store.redis.hmget(key, "record", "uncertain")
+        letter = Letter.model_validate_json(zlib.decompress(record))
+        letter.uncertain = uncertain == b"1"
+        found.append(letter)
+    return [letter for letter in found if task_id in (None, letter.task_id)]
+
+
+def letter_of(project, result, timeout=30):
+    (letter,) = wait_for(lambda: letters(project, result.id), timeout, "no letter")
+    return letter
