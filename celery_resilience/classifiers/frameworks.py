@@ -25,6 +25,7 @@ TABLE: Table = {
     "celery.TimeoutError": verdicts.TIMEOUT,
     "celery_resilience.StoreUnavailable": Failure(Kind.TRANSIENT, "store_unavailable"),
     "gevent.Timeout": verdicts.TIMEOUT,
+    "kombu.BatchPublishError": Failure(Kind.TRANSIENT, "broker_unavailable"),
     "kombu.OperationalError": Failure(Kind.TRANSIENT, "broker_unavailable"),
     "django.core.exceptions.ValidationError": _INVALID,
     "pydantic.ValidationError": _INVALID,

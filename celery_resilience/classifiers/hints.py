@@ -46,7 +46,8 @@ def quota_spent(headers: Mapping[str, str]) -> bool:
 def wait_hint(headers: Mapping[str, str], *, throttled: bool = False) -> float | None:
     """Seconds to wait. Quota headers come with every reply, so they count only if `throttled`."""
     for name in _IN_MILLISECONDS:
-        if name in headers and (wait := seconds(f"{headers[name]}ms")) is not None:
+        wait = seconds(f"{headers[name]}ms") if name in headers else None
+        if wait is not None and wait < _UNIX_SECONDS:
             return wait
     for name in ("retry-after", *(_QUOTA_RESETS if throttled else ())):
         if name in headers and (wait := _wait(headers[name], headers.get("date", ""))) is not None:

@@ -27,7 +27,7 @@ def treat_as(
     if wrong or not matches:
         raise ConfigurationError(
             'treat_as takes HTTP statuses (404), codes ("card_declined") and exception classes, '
-            f"each as an argument of its own, but got {wrong[0] if wrong else 'none'!r}"
+            f"each as an argument of its own, but got {repr(wrong[0]) if wrong else 'nothing'}"
         )
 
     def rule(exc: BaseException) -> Failure | None:

@@ -1,5 +1,4 @@
-"""redis-py. It resends commands, and a pipeline or script can fail halfway, so none is proof
-that nothing was applied."""
+"""redis-py. It resends commands, and a pipeline can fail halfway: `applied` is unknown."""
 
 import re
 from dataclasses import replace

@@ -56,7 +56,11 @@ _POSTGRES_LOGIN_REFUSED = re.compile(
     r"authentication failed|no password supplied|pg_hba\.conf|not permitted to log in"
     r'|permission denied for database|(?:role|database) ".*" does not exist'
 )
-_POSTGRES_BAD_CERTIFICATE = re.compile(r"certificate|does not support SSL")
+_POSTGRES_BAD_CERTIFICATE = re.compile(
+    "certificate verify failed|root certificate file|server certificate for|does not support SSL"
+)
+# Turned away over TLS, libpq tries again without it, and then also reports "no pg_hba.conf entry".
+_POSTGRES_NOT_NOW = re.compile("too many c|connection slots|the database system is")
 
 
 def _coded(failure: Failure, code: str) -> Failure:
@@ -66,8 +70,10 @@ def _coded(failure: Failure, code: str) -> Failure:
 def _by_class(exc: BaseException) -> Failure:
     """All that the DB-API class alone can tell."""
     names = {cls.__name__ for cls in type(exc).__mro__}
-    if names & {"IntegrityError", "DataError"}:
+    if "IntegrityError" in names:
         return _coded(_BAD_DATA, class_code(exc))
+    if "DataError" in names:  # Also raised for a result that the driver cannot read.
+        return Failure(Kind.DOMAIN, class_code(exc))
     return _coded(_CUT_OFF if "OperationalError" in names else _UNKNOWN, class_code(exc))
 
 
@@ -77,7 +83,7 @@ def _postgres(exc: BaseException) -> Failure:
         return _coded(failure, f"sqlstate_{state if re.fullmatch('[0-9A-Z]{5}', state) else 'bad'}")
     failure, text = _by_class(exc), str(exc)
     if failure.kind is Kind.TRANSIENT and raised_in(exc, "psycopg.connect", "psycopg2.connect"):
-        if _POSTGRES_LOGIN_REFUSED.search(text):
+        if _POSTGRES_LOGIN_REFUSED.search(text) and not _POSTGRES_NOT_NOW.search(text):
             return verdicts.BAD_CREDENTIALS
         if _POSTGRES_BAD_CERTIFICATE.search(text):
             return verdicts.BAD_CERTIFICATE

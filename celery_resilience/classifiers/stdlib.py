@@ -32,8 +32,6 @@ def os_failure(exc: OSError) -> Failure | None:
         return verdicts.CONNECT_FAILED
     if isinstance(exc, TimeoutError):
         return verdicts.CONNECT_TIMEOUT if raised_in(exc, *_CONNECTING) else verdicts.TIMEOUT
-    if isinstance(exc, ssl.SSLError) and raised_in(exc, "ssl.create_default_context"):
-        return verdicts.BAD_CERTIFICATE
     if isinstance(exc, ConnectionError | ssl.SSLError) or exc.errno in _NO_ROUTE:
         return verdicts.CONNECT_FAILED if raised_in(exc, *_CONNECTING) else verdicts.CONNECTION_LOST
     if exc.errno in _OUT_OF_RESOURCES:

@@ -35,16 +35,26 @@ def was_resent(exc: BaseException) -> bool:
                 try:
                     if sent_before(frame.f_locals):
                         return True
-                except (KeyError, AttributeError):  # Cleared, or changed in another version.
+                except (LookupError, AttributeError):  # Cleared, or changed in another version.
                     return True
     return False
 
 
 def reached_server(retries: Any) -> bool:
     """Whether any earlier try of a urllib3 `Retry` got past connecting."""
-    unsent = ("NewConnectionError", "NameResolutionError", "ConnectTimeoutError")
-    tries = getattr(retries, "history", ())
-    return any(type(earlier.error).__name__ not in unsent for earlier in tries)
+    return not all(_never_connected(earlier.error) for earlier in getattr(retries, "history", ()))
+
+
+def _never_connected(error: Any) -> bool:
+    name = type(error).__name__
+    if name == "SSLError" and isinstance(cause := error.args[0], BaseException):
+        return raised_in(cause, "ssl.do_handshake")
+    return name in ("NewConnectionError", "NameResolutionError", "ConnectTimeoutError")
+
+
+def _urllib3_resent(local: Mapping[str, Any]) -> bool:
+    # Serves the frames of both the pool and the pool manager, whose variables differ.
+    return not local or local.get("response") is not None or reached_server(local.get("retries"))
 
 
 def _function(frame: FrameType) -> str:
@@ -55,11 +65,15 @@ def _function(frame: FrameType) -> str:
 _RESENDING_LOOPS: dict[str, Callable[[Mapping[str, Any]], object]] = {
     "aiohttp._request": lambda local: local["history"],
     "google.retry_target": lambda local: len(local["error_list"]) > 1,
+    # The earlier messages of a request stream were applied.
+    "grpc.__call__": lambda local: "request" not in local,
+    "grpc.with_call": lambda local: "request" not in local,
+    "httpx._build_redirect_request": lambda local: True,
+    "httpx2._build_redirect_request": lambda local: True,
     "httpx._send_handling_redirects": lambda local: local["history"],
     "httpx2._send_handling_redirects": lambda local: local["history"],
     "requests.resolve_redirects": lambda local: True,
     "tenacity.iter": lambda local: local["retry_state"].attempt_number > 1,
     "urllib.http_error_302": lambda local: True,
-    # The pool's frame holds the history. The pool manager's, of the same name, does not.
-    "urllib3.urlopen": lambda local: reached_server(local.get("retries")),
+    "urllib3.urlopen": _urllib3_resent,
 }

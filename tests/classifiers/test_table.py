@@ -1,0 +1,5 @@
+from .table import COMMAND, PAGE, current_page
+
+
+def test_the_docs_list_the_tested_cases():
+    assert PAGE.read_text() == current_page(), f"docs/errors.md is stale. Run: {COMMAND}"
