@@ -1,0 +1,132 @@
+"""What the commands share: safe output, small formats, and errors as one line."""
+
+import json
+import math
+import re
+import sys
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.text import Text
+
+# Control codes, line separators, what reorders text on screen, and what UTF-8 cannot encode.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_BARS = "▁▂▃▄▅▆▇█"
+#: In a pipe nothing is cut or folded, so that grep sees whole lines.
+_PIPE_WIDTH = 10_000
+
+
+class AppGroup(click.Group):
+    """A group whose commands end with one line and exit 1 when the store or broker is unusable.
+
+    When the reader of a pipe has left, they end with exit 1 and no message.
+    """
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from celery_resilience.errors import ConfigurationError, StoreUnavailable
+
+        try:
+            try:
+                return super().invoke(ctx)
+            finally:
+                sys.stdout.flush()  # here, click still catches a closed pipe
+        except (StoreUnavailable, ConfigurationError) as error:
+            raise failure(error) from error
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            if _is_broker_error(error):
+                raise failure(f"cannot use the broker: {error}") from error
+            raise
+
+
+def _is_broker_error(error: Exception) -> bool:
+    from amqp.exceptions import AMQPError
+    from kombu.exceptions import KombuError
+    from redis.exceptions import RedisError
+
+    return isinstance(error, KombuError | AMQPError | RedisError | ConnectionError | TimeoutError)
+
+
+def failure(message: object) -> click.ClickException:
+    """To raise: one line on stderr, and exit 1."""
+    return click.ClickException(plain(" ".join(str(message).split())))
+
+
+def current_app(*, with_tasks: bool = False) -> Any:
+    """The app that `celery -A` named."""
+    app = click.get_current_context().find_root().obj.app
+    if with_tasks:
+        app.loader.import_default_modules()
+    return app
+
+
+def plain(value: object, *, multiline: bool = False) -> str:
+    """`value` as text that a terminal only shows: control codes are spelt out."""
+    kept = "\n\t" if multiline else ""
+    return _UNPRINTABLE.sub(lambda m: m[0] if m[0] in kept else ascii(m[0])[1:-1], str(value))
+
+
+def styled(value: object, style: str = "") -> "Text":
+    """One line of text from anywhere, for a cell or a heading."""
+    from rich.text import Text
+
+    return Text(plain(value), style=style)
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """A console on which every `str` stays text. Make each `Text` with `styled`."""
+    from rich.console import Console
+
+    class PlainConsole(Console):
+        def render_str(self, text: str, **options: Any) -> "Text":
+            return super().render_str(plain(text, multiline=True), **options)
+
+    context = click.get_current_context(silent=True)
+    no_color = context and getattr(context.find_root().obj, "no_color", None)
+    stream = sys.stderr if stderr else sys.stdout
+    return PlainConsole(
+        stderr=stderr,
+        markup=False,
+        emoji=False,
+        highlight=False,
+        no_color=no_color or None,
+        width=None if stream.isatty() else _PIPE_WIDTH,
+    )
+
+
+def note(message: object) -> None:
+    """One line for the operator, on stderr."""
+    click.echo(plain(message), err=True)
+
+
+def print_json(value: object) -> None:
+    """One line of ASCII."""
+    sys.stdout.write(json.dumps(value, default=str).replace("\x7f", "\\u007f") + "\n")
+
+
+def sparkline(counts: Sequence[float]) -> str:
+    """One bar for each count. Zero is a dot, so that a single event still shows."""
+    top = max(counts, default=0)
+    return "".join(_BARS[math.ceil(n / top * len(_BARS)) - 1] if n > 0 else "·" for n in counts)
+
+
+def format_time(timestamp: float) -> str:
+    return datetime.fromtimestamp(timestamp, UTC).strftime("%Y-%m-%d %H:%M:%SZ")
+
+
+def format_age(seconds: float) -> str:
+    """At most four characters for anything under three years, such as "45s" or "12d"."""
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{max(seconds, 0):.0f}s"
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
