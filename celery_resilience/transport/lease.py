@@ -3,7 +3,6 @@
 import logging
 import os
 import threading
-import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import chain
@@ -12,10 +11,10 @@ from uuid import uuid4
 
 import redis
 
-from celery_resilience.threads import start_os_thread
 from celery_resilience.transport import scripts
 from celery_resilience.transport.link import Link
 from celery_resilience.transport.message import Message
+from celery_resilience.transport.pulse import Pulse
 
 logger = logging.getLogger(__name__)
 
@@ -48,13 +47,13 @@ class Lease:
         self._patience = max(1.0, timeout / 4)
         self._pid = os.getpid()
         self._leaving = False
-        self._owes_sweep = False
+        self._owes_sweep = self._failing = False
         self._flush_lock = threading.Lock()
         self._flush_link = new_link(self._patience)
         self._beat_link = new_link(self._patience)
         self._presence_link = new_link(self._patience)
         self._server = ""
-        start_os_thread(self._run, "celery-resilience-lease")
+        Pulse(self._renew, self._interval, self._patience)
 
     @property
     def is_inherited(self) -> bool:
@@ -115,25 +114,28 @@ class Lease:
         if leaving:
             self._owes_sweep = False
 
-    def _run(self) -> None:
-        failing = False
-        while not self.evicted:
-            last_round = self._leaving and not self.held
-            try:
+    def _renew(self, exiting: bool) -> bool:
+        """One round of the lease's thread. Says whether another is needed."""
+        if exiting:
+            self._leaving = True
+            for receipt in self.held.copy():
+                self.settle(receipt, "redeliver")
+        is_over = self._leaving and not self.held
+        try:
+            if not is_over:
                 self._connect()
-                self._report(self._beat_link)
-                if not last_round:
-                    self._beat()
-                failing = False
-            except Exception as error:  # Whatever it is, giving up would forfeit running jobs.
-                if not failing and not last_round:
-                    logger.warning("Cannot renew the lease, will keep trying: %r", error)
-                failing = True
-            if last_round and not self.unsent and not self._owes_sweep:
-                break
-            time.sleep(self._interval)
-        self._beat_link.close()
-        self._presence_link.close()
+                self._beat()
+            self._report(self._beat_link)
+            self._failing = False
+        except Exception as error:  # Whatever it is, giving up would forfeit running jobs.
+            if not self._failing and not is_over:
+                logger.warning("Cannot renew the lease, will keep trying: %r", error)
+            self._failing = True
+        if self.evicted or (is_over and not self.unsent and not self._owes_sweep):
+            self._beat_link.close()
+            self._presence_link.close()
+            return False
+        return True
 
     def _connect(self) -> None:
         """Learn which run of which server this is. Without a name, only the timeout applies."""

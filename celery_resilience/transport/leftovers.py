@@ -21,11 +21,9 @@ def requests_by_receipt(held: dict[str, Message]) -> dict[str, Any]:
     # A weak set cannot be read while pool threads change it, but its references can be copied.
     known = (state.reserved_requests, state.scheduled_requests, state.active_requests)
     requests: set[Any] = {reference() for each in known for reference in each.data.copy()}
-    return {
-        request.message.delivery_tag: request
-        for request in requests
-        if request and held.get(request.message.delivery_tag) is request.message
-    }
+    requests.discard(None)
+    found = {request.message.delivery_tag: request for request in requests}
+    return {tag: request for tag, request in found.items() if held.get(tag) is request.message}
 
 
 def was_cancelled(request: Any) -> bool:
