@@ -56,4 +56,7 @@ def _close(app: Celery) -> None:
         for key, pool in list(group.items()):
             if getattr(pool, "connections", pool) is app._pool:
                 dict.pop(group, key).force_close_all()
+    # A result that is collected later would try for seconds to unsubscribe from a stopped Redis.
+    if consumer := getattr(app._backend, "result_consumer", None):
+        vars(consumer).get("subscribed_to", set()).clear()
     app.close()
