@@ -146,6 +146,8 @@ class Settings(Options):
     capture_all: bool = False
     #: False keeps kombu's own Redis transport.
     redis_transport: bool = True
+    #: How long a worker may make no progress before its liveness check fails.
+    liveness_timeout: Annotated[Seconds, Field(ge=3)] = 60
     #: The version of the deployed code, shown with its letters.
     release: str | None = None
 

@@ -1,7 +1,13 @@
-"""Renews the leases of this worker's runs, so that they keep their keys and slots."""
+"""Renews the leases of this worker's runs, so that they keep their keys and slots.
 
+It also keeps the worker listed in the store's registry.
+"""
+
+import json
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from celery.worker import state
 
@@ -10,6 +16,12 @@ from celery_resilience.runtime import Runtime
 from celery_resilience.store.client import Store
 
 INTERVAL = 0.5
+LISTING_INTERVAL = 3.0
+
+
+def active_requests() -> list[Any]:
+    """Safe on any thread: copying the set is atomic, where walking it would race."""
+    return [request for reference in state.active_requests.data.copy() if (request := reference())]
 
 
 class Heartbeat:
@@ -19,6 +31,9 @@ class Heartbeat:
         #: On the monotonic clock: the latest try, and the latest that the store answered.
         self.tried_at = time.monotonic()
         self.answered_at: float | None = None
+        self.describe_worker: Callable[[], dict[str, Any]] | None = None
+        self._listed: dict[str, Any] | None = None
+        self._listed_at = 0.0
 
     def run(self) -> None:
         store = self._runtime.new_store()
@@ -28,12 +43,19 @@ class Heartbeat:
 
     def stop(self) -> None:
         self._stopped = True
+        if self._listed and not self._runtime.link.outage:
+            self.beat(self._runtime.store)  # takes the worker off the list
 
     def beat(self, store: Store) -> None:
-        # Copying the set is atomic; walking it would race with the worker's own thread.
-        active = (reference() for reference in state.active_requests.data.copy())
-        tokens = [token for request in active if (token := getattr(request, "token", None))]
+        tokens = [token for r in active_requests() if (token := getattr(r, "token", None))]
+        worker = self.describe_worker() if self.describe_worker and not self._stopped else None
+        arguments: dict[str, Any] = {"tokens": tokens}
+        if due := worker != self._listed or self.tried_at - self._listed_at > LISTING_INTERVAL:
+            arguments["unlist"] = self._listed and json.dumps(self._listed)
+            arguments["list"] = worker and json.dumps(worker)
         with suppress(StoreUnavailable):  # the scheduler reports it
-            self._runtime.link.set_held(store.call("heartbeat", {"tokens": tokens}))
+            self._runtime.link.set_held(store.call("heartbeat", arguments))
             self.answered_at = time.monotonic()
+            if due:
+                self._listed, self._listed_at = worker, self.answered_at
         self.tried_at = time.monotonic()

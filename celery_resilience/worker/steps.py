@@ -54,8 +54,11 @@ class WorkerStep(bootsteps.StartStopStep):
         signals.worker_process_shutdown.connect(self._flush)
 
     def start(self, worker: Any) -> None:
+        from celery_resilience.worker.health import Health
+
         host = self._host
         self._warn(worker)
+        Health(host).start()
         host.heartbeat.beat(host.runtime.store)  # so that the first job already sees a pause
         start_os_thread(host.vital(host.heartbeat.run, "heartbeat"), "resilience-heartbeat")
         self._scheduler = threading.Thread(

@@ -1,4 +1,4 @@
--- include: runs
+-- include: runs registry
 -- Renews one worker's runs and frees those of dead workers. Returns the held circuits.
 
 local function main()
@@ -14,5 +14,6 @@ local function main()
       runs.finish(token)
     end
   end
+  registry.update(a.unlist, a.list)
   return call('SMEMBERS', P .. 'held')
 end

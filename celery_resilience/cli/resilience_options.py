@@ -1,0 +1,35 @@
+"""Options and tables that several `resilience` commands share."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+
+def _not_blank(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
+    # An unset shell variable must not turn one tenant into the whole dependency.
+    if value is not None and not value.strip():
+        raise click.BadParameter("it is empty")
+    return value
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+partition_option = click.option(
+    "--partition", metavar="VALUE", callback=_not_blank, help="Only this partition."
+)
+
+
+def table(*headings: str, numbers: Collection[str] = ()) -> "Table":
+    """On a narrow screen text folds and nothing is cut. `numbers` names the columns of figures."""
+    from rich.table import Table
+
+    made = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        is_number = heading in numbers
+        made.add_column(
+            heading, justify="right" if is_number else "left", no_wrap=is_number, overflow="fold"
+        )
+    return made

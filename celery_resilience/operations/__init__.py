@@ -1,0 +1,1 @@
+"""What the `resilience` commands do, apart from parsing and printing."""

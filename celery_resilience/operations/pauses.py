@@ -1,0 +1,34 @@
+"""Pauses and resumes a dependency, a task that has none, or one partition."""
+
+from typing import Any
+
+from celery_resilience.errors import ConfigurationError
+from celery_resilience.operations.bulkheads import plans_of
+from celery_resilience.policy.keys import partition_name
+from celery_resilience.policy.options import suggest
+from celery_resilience.runtime import runtime_of
+
+
+def set_paused(app: Any, name: str, partition: str | None, paused: bool) -> bool:
+    """Returns whether that changed anything."""
+    store = runtime_of(app).store
+    lane = {"circuit": name, "partition": partition_name(partition or "")}
+    # A pause can outlast the name that it was made under, and must still be liftable.
+    if not paused and store.call("pause", {**lane, "paused": False}):
+        return True
+    check_lane(app, name, partition)
+    return paused and bool(store.call("pause", {**lane, "paused": True}))
+
+
+def check_lane(app: Any, name: str, partition: str | None) -> None:
+    """Refuse a name that no job would answer to."""
+    plans = plans_of(app)
+    circuits = {*runtime_of(app).dependencies, *(plan.circuit for plan in plans)}
+    if name not in circuits:
+        if plan := next((plan for plan in plans if plan.name == name), None):
+            raise ConfigurationError(f"{name} goes by its dependency: use {plan.circuit!r}")
+        if name in app.tasks:
+            raise ConfigurationError(f"{name} is a plain task: give it base=ResilientTask first")
+        raise ConfigurationError(f"unknown dependency or task {name!r}: {suggest(name, circuits)}")
+    if partition and not any(plan.partition for plan in plans if plan.circuit == name):
+        raise ConfigurationError(f"no task of {name} declares a partition: leave --partition out")

@@ -1,0 +1,173 @@
+"""The state of every bulkhead, at a cost that does not grow with the backlog."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from celery_resilience.operations import error_budget
+from celery_resilience.operations.bulkheads import bulkheads_of, queue_label
+from celery_resilience.operations.error_budget import OUTCOMES, ErrorBudget
+from celery_resilience.operations.fleet import (
+    BrokerUnavailable,
+    Worker,
+    read_depths,
+    read_overview,
+)
+from celery_resilience.policy.keys import partition_name
+from celery_resilience.runtime import Runtime, runtime_of
+
+RECENT_MINUTES = 15
+NAMED_PARTITIONS = 20
+
+
+@dataclass(frozen=True)
+class CircuitStatus:
+    name: str
+    #: "unknown" is a name that the store has and this code does not.
+    kind: Literal["dependency", "task", "unknown"]
+    #: These three are None without a dependency, and `queued` also without a broker.
+    queue: str | None
+    workers: int | None
+    queued: int | None
+    waiting: int
+    oldest_wait: float | None
+    waiting_partitions: int
+    #: Counted only under `max_in_flight`.
+    in_flight: int | None
+    paused_for: float | None
+    paused_partition_count: int
+    paused_partitions: list[str]
+    breaker: str
+    probe_in: float | None
+    budget_left: int
+    error_budget: ErrorBudget | None
+    totals: dict[str, int]
+    #: For each outcome, a count a minute, oldest first.
+    recent: dict[str, list[int]]
+
+
+@dataclass(frozen=True)
+class QueueStatus:
+    name: str
+    dependencies: list[str]
+    workers: int
+    slots: int
+    queued: int | None
+
+
+@dataclass(frozen=True)
+class Status:
+    time: float
+    circuits: list[CircuitStatus]
+    queues: list[QueueStatus]
+    workers: list[Worker]
+    broker_error: str | None
+
+
+@dataclass(frozen=True)
+class PartitionStatus:
+    name: str
+    partition: str
+    paused: bool
+    breaker: str
+    probe_in: float | None
+    waiting: int
+    in_flight: int
+    slots: int
+
+
+class StatusReader:
+    def __init__(self, app: Any, only: str | None = None) -> None:
+        """`only` names a dependency, or a task that has none."""
+        self._app, self._runtime, self._only = app, runtime_of(app), only
+        self._bulkheads = [
+            bulkhead
+            for bulkhead in bulkheads_of(app)
+            if only is None or only in (dependency.name for dependency in bulkhead.dependencies)
+        ]
+
+    def read(self) -> Status:
+        overview, depths, broker_error = read_overview(self._runtime.store), {}, None
+        try:
+            depths = read_depths(self._app, [bulkhead.queue for bulkhead in self._bulkheads])
+        except BrokerUnavailable as error:
+            broker_error = str(error)
+        queues = {}
+        for bulkhead in self._bulkheads:
+            name, workers = bulkhead.queue, overview.workers_of(bulkhead.queue)
+            served = [dependency.name for dependency in bulkhead.dependencies]
+            slots = sum(worker.concurrency for worker in workers)
+            queues[name] = QueueStatus(name, served, len(workers), slots, depths.get(name))
+        known = dict.fromkeys([*self._runtime.dependencies, *sorted(overview.circuits)])
+        names = [self._only] if self._only else list(known)
+        circuits = [self._circuit(name, queues, overview.pauses.get(name, {})) for name in names]
+        return Status(overview.now, circuits, list(queues.values()), overview.workers, broker_error)
+
+    def _circuit(
+        self, name: str, queues: dict[str, QueueStatus], pauses: dict[str, float]
+    ) -> CircuitStatus:
+        dependency = self._runtime.dependencies.get(name)
+        queue = queues[queue_label(self._app, dependency.queue)] if dependency else None
+        slo = dependency.slo if dependency else None
+        minutes, hours = error_budget.PERIODS if slo else (RECENT_MINUTES, 0)
+        found = _read_lane(self._runtime, name, "", minutes, hours)
+        by_minute, by_hour = _periods(found["minutes"], minutes), _periods(found["hours"], hours)
+        partitions = sorted(filter(None, pauses))
+        return CircuitStatus(
+            name=name,
+            kind="dependency" if dependency else "task" if name in self._app.tasks else "unknown",
+            queue=queue.name if queue else None,
+            workers=queue.workers if queue else None,
+            queued=queue.queued if queue else None,
+            waiting=found["waiting"],
+            oldest_wait=_seconds(found.get("oldest_wait")),
+            waiting_partitions=found["waiting_partitions"],
+            in_flight=found["in_flight"] if dependency and dependency.max_in_flight else None,
+            paused_for=pauses.get(""),
+            paused_partition_count=len(partitions),
+            paused_partitions=partitions[:NAMED_PARTITIONS],
+            breaker=found["breaker"],
+            probe_in=_seconds(found.get("probe_in")),
+            budget_left=found["budget_left"],
+            error_budget=ErrorBudget.of(slo, by_minute, by_hour) if slo else None,
+            totals=dict.fromkeys(OUTCOMES, 0) | _counts(found["totals"]),
+            recent={
+                outcome: [counts.get(outcome, 0) for counts in by_minute[:RECENT_MINUTES]][::-1]
+                for outcome in OUTCOMES
+            },
+        )
+
+
+def read_partition(app: Any, name: str, partition: str) -> PartitionStatus:
+    runtime, stored = runtime_of(app), partition_name(partition)
+    found = _read_lane(runtime, name, stored)
+    return PartitionStatus(
+        name=name,
+        partition=partition,
+        paused=found["paused"],
+        breaker=found["breaker"],
+        probe_in=_seconds(found.get("probe_in")),
+        waiting=found["waiting_in_lane"],
+        in_flight=found["in_flight"],
+        slots=runtime.gate(name)["per_partition"],
+    )
+
+
+def _read_lane(
+    runtime: Runtime, name: str, partition: str, minutes: int = 0, hours: int = 0
+) -> Any:
+    gate = {**runtime.gate(name), "partition": partition}
+    arguments = {"gate": gate, "minutes": minutes, "hours": hours}
+    return json.loads(runtime.store.call("status_circuit", arguments))
+
+
+def _periods(found: dict[str, Any], count: int) -> list[dict[str, int]]:
+    return [_counts(found[str(ago)]) if str(ago) in found else {} for ago in range(count)]
+
+
+def _counts(found: dict[str, str]) -> dict[str, int]:
+    return {outcome: int(found[outcome]) for outcome in found}
+
+
+def _seconds(milliseconds: float | None) -> float | None:
+    return None if milliseconds is None else milliseconds / 1000

@@ -1,0 +1,6 @@
+-- include: breaker
+-- Returns 'closed', 'open' or 'half_open' for the gate's lane.
+
+local function main()
+  return (breaker.state(a.gate))
+end
