@@ -82,7 +82,7 @@ def decide(
         return DeadLetter(Reason.UNCERTAIN)
     if situation.requested_delay is not None:
         return Retry(max(situation.requested_delay, 0))
-    if failure.code == WORKER_LOST:
+    if failure.code == WORKER_LOST and not situation.final:
         crashed = history.crashes >= MAX_CRASHES
         return DeadLetter(Reason.CRASHED) if crashed else Wait(Why.APART, random() * policy.base)
 

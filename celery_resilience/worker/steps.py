@@ -17,7 +17,7 @@ from celery_resilience.tasks.base import plan_of
 from celery_resilience.threads import start_os_thread
 
 logger = logging.getLogger(__name__)
-_TIMER_SWEEP_INTERVAL = 1.0
+_SWEEP_INTERVAL = 1.0
 
 
 def _check_app(instance: Any, options: dict[str, Any], **_: Any) -> None:
@@ -69,7 +69,10 @@ class WorkerStep(bootsteps.StartStopStep):
         self._scheduler.start()
 
     def register_with_event_loop(self, worker: Any, hub: Any) -> None:
-        hub.call_repeatedly(_TIMER_SWEEP_INTERVAL, _sweep_timers, hub.timer)
+        hub.call_repeatedly(_SWEEP_INTERVAL, _sweep_timers, hub.timer)
+        if self._host.pool == "prefork":
+            # Celery often looks for a dead process an instant too soon, and then not for 5 s.
+            hub.call_repeatedly(_SWEEP_INTERVAL, worker.pool.maintain_pool)
 
     def stop(self, worker: Any) -> None:
         self._host.scheduler.stop()
