@@ -168,8 +168,9 @@ class Channel(kombu_redis.Channel):
         return client
 
     def _put(self, queue: str, message: dict[str, Any], **kwargs: Any) -> None:
-        if "_publish_batch" not in kwargs and not self._expires and not self.retry_on_timeout:
-            if self._publisher is None or self._publisher.pool is not self._pool:
+        needs_kombu = self._expires or self.retry_on_timeout or self.max_connections == 1
+        if "_publish_batch" not in kwargs and not needs_kombu:
+            if self._publisher is None or not self._publisher.serves(self._pool):
                 self._publisher = Publisher(self.pool)
             key = self._q_for_pri(queue, self._get_message_priority(message))
             if self._publisher.push(self.global_keyprefix + key, _encode(message)):

@@ -122,9 +122,9 @@ class Poller(MultiChannelPoller):
 
     def _deliver_one(self) -> bool:
         for taker in self._steps:
-            if taker.inbox:
-                taker.deliver()
-                return True
+            while taker.inbox:
+                if taker.deliver():
+                    return True
         return False
 
     def handle_event(self, fileno: int, event: int) -> Any:

@@ -12,14 +12,15 @@ class Publisher:
     """Saves the cost of redis-py's client and pool, which is most of a publish."""
 
     def __init__(self, pool: redis.ConnectionPool) -> None:
-        self.pool = pool
+        self._pool = pool
         self._pid = os.getpid()
         self._idle: list[Any] = [pool.get_connection()]
 
+    def serves(self, pool: redis.ConnectionPool | None) -> bool:
+        return pool is self._pool and self._pid == os.getpid()
+
     def push(self, key: str, item: str) -> bool:
-        """LPUSH, or say False if the connection is another thread's or another process's."""
-        if self._pid != os.getpid():
-            return False
+        """LPUSH, or say False if another thread is using the connection."""
         try:
             connection = self._idle.pop()
         except IndexError:

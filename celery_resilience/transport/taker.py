@@ -133,16 +133,18 @@ class Taker:
         except (OSError, redis.RedisError, hiredis.ProtocolError) as error:
             self._fail(str(error))
 
-    def deliver(self) -> None:
+    def deliver(self) -> bool:
+        """Pass the next message to its consumer, and say whether it still had one."""
         message = self.inbox.popleft()
         callback = self.callbacks.get(message.queue)
         if callback is None:  # Its consumer was cancelled while it was on its way.
             self._lease.settle(message.delivery_tag, "return")
-            return
+            return False
         began = monotonic()
         callback(message)
         if monotonic() - began > SLOW_DELIVERY:
             self._batch = 1
+        return True
 
     def close(self) -> None:
         self.callbacks = {}

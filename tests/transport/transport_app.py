@@ -9,8 +9,6 @@ from celery_resilience.transport import Connection
 from harness import wait_for
 
 POOLS = ("prefork", "threads", "gevent", "solo")
-#: Worker settings under which the lease, and the grace after a closed connection, pass quickly.
-QUICK = {"lease_timeout": 3, "lease_grace": 1}
 
 SOURCE = """
     import json, os, time

@@ -20,6 +20,7 @@ local function is_flagged(item)
 end
 
 local function flagged(item)
+  if is_flagged(item) then return item end
   for _, splice in ipairs(SPLICES) do
     local first, last = 0, 0
     for _ = 1, MAX_TRIES do
