@@ -1,0 +1,1 @@
+"""One app per library. Each reads its `Workload`, and offers `send(number)` to producers."""

@@ -1,0 +1,6 @@
+"""Importing this registers every scenario, in the order in which they run."""
+
+from importlib import import_module
+
+for _name in ("drains",):
+    import_module(f"{__name__}.{_name}")
