@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import chain, repeat
 from typing import Any
 from urllib.parse import quote, quote_plus
 
@@ -19,10 +21,11 @@ _DISTINCT_LENGTH = 8
 _MAX_SECRETS = 10_000
 #: Celery cuts the `argsrepr` and `kwargsrepr` that it writes itself at about this length.
 _REPR_LENGTH = 1024
-_COLLECTIONS = (list, tuple, set, frozenset)
-_ELIDED = ("{...}", "[...]", "(...)", "(...,)")
-
-_Hidden = Callable[[Any], bool]
+_REPR_DEPTH = 3
+_ELIDED = re.compile(r"(?s)^(?:[^({\[]*+[({\[]){3}.*?[({\[]\.\.\.,?[)}\]]")
+_PLAIN = (str, int, float)
+_CONTAINERS = (list, tuple, set, frozenset, Mapping)
+_NAME = re.compile(r"['\"]?[\w-]{2,40}['\"]?")
 
 
 class Redactor:
@@ -39,78 +42,98 @@ class Redactor:
     ) -> None:
         self._sensitive = frozenset(map(normalize, sensitive))
         self._secrets: set[str] = set()
-        self._seen: dict[int, tuple[Any, Any]] = {}
-        headers, kwargs = headers or {}, kwargs or {}
-
-        hidden = _hidden_by(headers.get("argsrepr"), args)
+        headers = headers or {}
         # A foreign producer can send anything in place of a list and a mapping.
         args = args if isinstance(args, list | tuple) else [args]
-        names = [*parameters, *[""] * (len(args) - len(parameters))]
-        self.args: list[Any] = [
-            self._named(name, value, hidden, 0) for name, value in zip(names, args, strict=False)
-        ]
-        hidden = _hidden_by(headers.get("kwargsrepr"), kwargs)
-        self._seen = {}
-        self.kwargs: dict[str, Any] = self._copy(kwargs, hidden, 0)
+        kwargs = kwargs if isinstance(kwargs, Mapping) else {"": kwargs} if kwargs else {}
+        self._args = self._take(chain(parameters, repeat("")), args, headers.get("argsrepr"))
+        values = self._take(kwargs, list(kwargs.values()), headers.get("kwargsrepr"))
+        self._kwargs = dict(zip(kwargs, values, strict=True))
         self._longest_first = sorted(self._secrets, key=len, reverse=True)
+
+    @cached_property
+    def args(self) -> list[Any]:
+        return [self.data(value) for value in self._args]
+
+    @cached_property
+    def kwargs(self) -> dict[str, Any]:
+        return {name: self.data(value) for name, value in self._kwargs.items()}
 
     def text(self, text: str) -> str:
         """`text` without credentials, and without the values of the masked arguments."""
-        return scrub(self._without_values(text), self._sensitive)
-
-    def data(self, value: Any) -> Any:
-        """A masked copy of other data about the job, such as its result or its headers."""
-        self._seen = {}
-        return self._copy(value, None, 0)
-
-    def _without_values(self, text: str) -> str:
         if len(self._longest_first) > _MAX_SECRETS:
             return MASK
         for secret in self._longest_first:
             if secret in text:
                 distinct = len(secret) >= _DISTINCT_LENGTH
                 text = text.replace(secret, MASK) if distinct else _word(secret).sub(MASK, text)
-        return text
+        return scrub(text, self._sensitive)
 
-    def _named(self, name: Any, value: Any, hidden: _Hidden | None, depth: int) -> Any:
-        if isinstance(name, str) and value is not None and is_secret(name, self._sensitive):
-            return self._mask(value) if hidden else MASK
-        return self._copy(value, hidden, depth)
+    def data(self, value: Any) -> Any:
+        """A masked copy of other data about the job, such as its result or its headers."""
+        return _Copier(self._is_secret, lambda secret: MASK, self._clean).copy("", value)
 
-    def _copy(self, value: Any, hidden: _Hidden | None, depth: int) -> Any:
-        """With `hidden`, `value` is part of the arguments, and its secrets are remembered."""
-        if value is None or isinstance(value, bool):
-            return value
-        if isinstance(value, (Mapping, *_COLLECTIONS)):
-            if depth > _MAX_DEPTH:
-                return self._mask(value) if hidden else MASK
-            if id(value) not in self._seen:  # pickle can deliver shared parts, and cycles
-                self._seen[id(value)] = value, MASK
-                self._seen[id(value)] = value, self._copy_items(value, hidden, depth + 1)
-            return self._seen[id(value)][1]
-        if hidden and hidden(value):
-            return self._mask(value)
-        if isinstance(value, int | float):
-            return MASK if not hidden and str(value) in self._secrets else value
-        text = value if isinstance(value, str) else _repr(value)
-        clean = scrub(text, self._sensitive) if hidden else self.text(text)
-        return value if clean == text else clean
+    def _take(self, names: Iterable[Any], values: Sequence[Any], shown: Any) -> list[Any]:
+        """Copy the values without their secrets, and remember those."""
+        is_secret = self._is_secret
+        if isinstance(shown, str) and not _is_celerys_own(shown, values):
+            is_secret = partial(self._is_secret_or_hidden, shown[: 16 * _REPR_LENGTH])
+        copier = _Copier(is_secret, self._remember, lambda leaf: leaf)
+        return [copier.copy(name, value) for name, value in zip(names, values, strict=False)]
 
-    def _copy_items(self, value: Any, hidden: _Hidden | None, depth: int) -> Any:
-        if isinstance(value, Mapping):
-            return {name: self._named(name, item, hidden, depth) for name, item in value.items()}
-        if len(value) == 2 and isinstance(value, list | tuple):  # as in a list of HTTP headers
-            name, item = value
-            if isinstance(name, str) and len(name) < 40 and is_secret(name, self._sensitive):
-                return [self._copy(name, hidden, depth), self._named(name, item, hidden, depth)]
-        return [self._copy(item, hidden, depth) for item in value]
+    def _is_secret(self, name: Any, value: Any) -> bool:
+        return isinstance(name, str) and bool(name) and is_secret(name, self._sensitive)
 
-    def _mask(self, value: Any) -> str:
-        for leaf, _ in _leaves(value):
+    def _is_secret_or_hidden(self, shown: str, name: Any, value: Any) -> bool:
+        hidden = [not _shows(shown, leaf) for leaf, _ in _leaves(value)]
+        return self._is_secret(name, value) or (bool(hidden) and all(hidden))
+
+    def _remember(self, secret: Any) -> str:
+        for leaf, _ in _leaves(secret):
             text = _as_text(leaf)
             if len(text) >= _MIN_SECRET_LENGTH:
                 self._secrets.update(_spellings(text))
         return MASK
+
+    def _clean(self, leaf: Any) -> Any:
+        text = leaf if isinstance(leaf, str) else _repr(leaf)
+        if isinstance(leaf, int | float):
+            return MASK if text in self._secrets else leaf
+        clean = self.text(text)
+        return leaf if clean == text else clean
+
+
+class _Copier:
+    """Copies nested data, with `mask` applied to each secret and `clean` to each other leaf."""
+
+    def __init__(
+        self,
+        is_secret: Callable[[Any, Any], bool],
+        mask: Callable[[Any], str],
+        clean: Callable[[Any], Any],
+    ) -> None:
+        self._is_secret, self._mask, self._clean = is_secret, mask, clean
+        self._copies: dict[int, Any] = {}
+
+    def copy(self, name: Any, value: Any, depth: int = 0) -> Any:
+        if value is None or isinstance(value, bool):
+            return value
+        if depth > _MAX_DEPTH or self._is_secret(name, value):
+            return self._mask(value)
+        if isinstance(value, _PLAIN) or not isinstance(value, _CONTAINERS):
+            return self._clean(value)
+        if id(value) not in self._copies:  # pickle can deliver shared parts, and cycles
+            self._copies[id(value)] = MASK
+            self._copies[id(value)] = self._copy_items(value, depth + 1)
+        return self._copies[id(value)]
+
+    def _copy_items(self, value: Any, depth: int) -> Any:
+        if isinstance(value, Mapping):
+            return {name: self.copy(name, item, depth) for name, item in value.items()}
+        match value:
+            case [str() as name, item] if _NAME.fullmatch(name):  # as in a list of HTTP headers
+                return [self.copy("", name, depth), self.copy(name, item, depth)]
+        return [self.copy("", item, depth) for item in value]
 
 
 def _spellings(text: str) -> set[str]:
@@ -123,21 +146,12 @@ def _spellings(text: str) -> set[str]:
     return {text, *escaped, *parts, quote(raw), quote(raw, safe=""), quote_plus(raw)}
 
 
-def _hidden_by(shown: Any, value: Any) -> _Hidden:
-    """Which values a producer has kept out of `shown`, its `argsrepr` or `kwargsrepr`."""
-    if not isinstance(shown, str) or _is_celerys_own(shown, value):
-        return lambda leaf: False
-    shown = shown[: 16 * _REPR_LENGTH]
-    return lambda leaf: not _shows(shown, leaf)
-
-
-def _is_celerys_own(shown: str, value: Any) -> bool:
-    """Celery writes the header for every message, and leaves out only what is deep or far in."""
-    is_cut = _REPR_LENGTH - 24 <= len(shown) <= _REPR_LENGTH + 64 and "..." in shown[-64:]
-    for leaf, depth in _leaves(value):
-        if _shows(shown, leaf) or (depth > 3 and any(mark in shown for mark in _ELIDED)):
-            continue
-        return is_cut and MASK not in shown
+def _is_celerys_own(shown: str, values: Sequence[Any]) -> bool:
+    """Celery writes `argsrepr` for every message, and leaves out only what is deep or far in."""
+    for leaf, depth in _leaves(values):
+        if not (_shows(shown, leaf) or (depth > _REPR_DEPTH and _ELIDED.search(shown[:2048]))):
+            is_cut = _REPR_LENGTH - 24 <= len(shown) <= _REPR_LENGTH + 64 and "..." in shown[-64:]
+            return is_cut and MASK not in shown
     return True
 
 
@@ -145,7 +159,8 @@ def _shows(shown: str, leaf: Any) -> bool:
     text = _as_text(leaf)
     if isinstance(leaf, str) and f"'{text}'" in shown:
         return True
-    for form in (_repr(leaf), text, text.replace("'", r"\'")):
+    binary = leaf.hex() if isinstance(leaf, bytes) else None
+    for form in (text, _repr(leaf), binary or text.replace("'", r"\'")):
         at = shown.find(form)
         while at >= 0:
             end = at + len(form)
@@ -160,7 +175,7 @@ def _leaves(value: Any) -> Iterator[tuple[Any, int]]:
     stack, seen = [(value, 0)], set()
     while stack:
         item, depth = stack.pop()
-        if not isinstance(item, (Mapping, *_COLLECTIONS)):
+        if isinstance(item, _PLAIN) or not isinstance(item, _CONTAINERS):
             if item is not None and not isinstance(item, bool):
                 yield item, depth
         elif id(item) not in seen:
