@@ -39,7 +39,8 @@ def test_a_killed_workers_jobs_restart_elsewhere_by_default_within_seconds(proje
 
 @pytest.mark.parametrize("pool", POOLS)
 def test_the_only_worker_is_killed_and_restarted(project, ledger, pool):
-    project.module.early.delay("early and done")
+    for _ in range(4):  # Enough for one of them to be taken together with the next job.
+        project.module.early.delay("early and done")
     project.module.job.delay("running", "gate")
     for number in range(10):
         project.module.job.delay(number)
