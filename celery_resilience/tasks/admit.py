@@ -51,6 +51,7 @@ class Effect:
     guarded: bool
     window: float | None
     is_step: bool = False
+    step_name: str = ""
     #: An earlier run left it possibly applied.
     prior_doubt: bool = False
 
@@ -149,6 +150,7 @@ class Admission:
                 "guarded": effect.guarded,
                 "window": milliseconds(effect.window or 0),
                 "is_step": effect.is_step,
+                "step": effect.step_name,
             }
         arguments.update(job=job.id, token=job.delivery.token)
         try:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from celery_resilience.classifiers import classify
 from celery_resilience.errors import ProgrammerError
+from celery_resilience.policy.describe import clip
 from celery_resilience.policy.fingerprint import digest
 from celery_resilience.tasks.admit import Effect
 from celery_resilience.tasks.plan import Plan
@@ -33,7 +34,8 @@ def key_effect(
 
 def step_effect(scope: str, fingerprint: str, name: str, window: float | None) -> Effect:
     """`scope` is the id of the task's key, or of the job if it has none."""
-    return Effect(digest([scope, name]), fingerprint, f"step {name!r}", True, window, is_step=True)
+    label, shown = f"step {name!r}", clip(str(name), 200)
+    return Effect(digest([scope, name]), fingerprint, label, True, window, True, shown)
 
 
 def run_step(run: "Run", step: Effect, name: str, call: Callable[[], T]) -> T:

@@ -6,7 +6,7 @@
 --                    job: the job whose turn it is, also between its attempts
 --                    doubt: since when it is possibly applied; window: how long a repeat is safe
 --                    prior: the doubt is older than the owner's run
---                    done, result
+--                    done, result; step: its name, for whoever has to resolve it
 -- pins:ID      hash  job -> its fingerprint. An effect expires only when no job refers to it
 -- effects:JOB  set   the effects that a job, or its letter, refers to
 
@@ -110,6 +110,9 @@ function effects.claim(want, job, token, found)
   call('HSET', key, 'print', want.print, 'by', job, 'job', job, 'owner', token, 'prior', prior)
   if want.guarded then
     call('HSET', key, 'doubt', doubt, 'window', window)
+  end
+  if want.step and want.step ~= '' then
+    call('HSET', key, 'step', want.step)
   end
   effects.pin(want.id, job, want.print)
   runs.start(token)
