@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from celery_resilience.classifiers import register_classifier as register_classifier
     from celery_resilience.classifiers import treat_as as treat_as
     from celery_resilience.classifiers import unregister_classifier as unregister_classifier
+    from celery_resilience.deadletters.api import DeadLetters as DeadLetters
+    from celery_resilience.deadletters.errors import DeadLetterError as DeadLetterError
     from celery_resilience.errors import BulkheadFull as BulkheadFull
     from celery_resilience.errors import ConfigurationError as ConfigurationError
     from celery_resilience.errors import DomainError as DomainError
@@ -19,6 +21,11 @@ if TYPE_CHECKING:
     from celery_resilience.errors import TransientError as TransientError
     from celery_resilience.policy.retry import Budget as Budget
     from celery_resilience.policy.retry import RetryPolicy as RetryPolicy
+    from celery_resilience.public import Err as Err
+    from celery_resilience.public import Ok as Ok
+    from celery_resilience.public import PublicError as PublicError
+    from celery_resilience.public import outcome as outcome
+    from celery_resilience.public import public_error as public_error
     from celery_resilience.settings import Breaker as Breaker
     from celery_resilience.settings import Dependency as Dependency
     from celery_resilience.store.letter import Letter as Letter
@@ -30,9 +37,12 @@ else:
     # Every `celery` command imports this package for its entry points, so names load on first use.
     _EXPORTS = {
         "classifiers": "classify register_classifier treat_as unregister_classifier",
+        "deadletters.api": "DeadLetters",
+        "deadletters.errors": "DeadLetterError",
         "errors": "BulkheadFull ConfigurationError DomainError Failure Kind ProgrammerError Reason "
         "StoreUnavailable TransientError",
         "policy.retry": "Budget RetryPolicy",
+        "public": "Err Ok PublicError outcome public_error",
         "settings": "Breaker Dependency",
         "store.letter": "Letter",
         "tasks.base": "MutatingTask ResilientTask",

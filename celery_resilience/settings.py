@@ -140,6 +140,8 @@ class Settings(Options):
     classifiers: tuple[Classifier, ...] = ()
     #: How long a key is remembered once no job or letter refers to it.
     key_ttl: PositiveSeconds = 24 * 3600
+    #: Remove dead letters this long after their last failure. None keeps them for ever.
+    letter_retention: PositiveSeconds | None = None
     #: How long a task that no worker knows is offered again.
     unregistered_grace: Seconds = 15 * 60
     #: Give plain tasks dead letters too.

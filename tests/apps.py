@@ -1,9 +1,8 @@
 """What the apps of the integration tests have in common."""
 
 import textwrap
-import zlib
 
-from celery_resilience import Letter
+from celery_resilience import DeadLetters
 from harness import wait_for
 
 HEAD = """
@@ -74,13 +73,9 @@ def pause(project, circuit, partition="", paused=True):
 
 
 def letters(project, task_id=None):
-    store, found = project.app.resilience.store, []
-    for key in store.redis.keys(f"{store.prefix}letter:*"):
-        record, uncertain = store.redis.hmget(key, "record", "uncertain")
-        letter = Letter.model_validate_json(zlib.decompress(record))
-        letter.uncertain = uncertain == b"1"
-        found.append(letter)
-    return [letter for letter in found if task_id in (None, letter.task_id)]
+    return [
+        letter for letter in DeadLetters(project.app).list() if task_id in (None, letter.task_id)
+    ]
 
 
 def letter_of(project, result, timeout=30):

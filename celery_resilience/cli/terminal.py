@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -96,7 +97,7 @@ def console(*, stderr: bool = False) -> "Console":
         emoji=False,
         highlight=False,
         no_color=no_color or None,
-        width=None if stream.isatty() else _PIPE_WIDTH,
+        width=None if stream.isatty() or os.environ.get("COLUMNS") else _PIPE_WIDTH,
     )
 
 

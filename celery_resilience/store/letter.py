@@ -1,7 +1,9 @@
 """The record of a dead job."""
 
+import json
 import zlib
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -47,10 +49,27 @@ class Letter(BaseModel):
     @property
     def group(self) -> str:
         """Shared by the letters that failed in the same way at the same place."""
-        parts = [self.task, self.dependency, self.kind, self.reason, self.code, self.place]
-        return digest(parts)[:12]
+        return _group(*self._shared)[0]
+
+    @property
+    def _shared(self) -> tuple[str | None, ...]:
+        return self.task, self.dependency, self.kind, self.reason, self.code, self.place
 
     def to_store(self) -> tuple[dict[str, Any], bytes]:
         """What `letters.put` takes in Lua: the fields that it indexes, and the record."""
-        fields = {"id": self.id, "group": self.group, "has_canvas": self.has_canvas}
+        group, shared = _group(*self._shared)
+        fields = {
+            "id": self.id,
+            "group": group,
+            "shared": shared,
+            "partition": self.partition,
+            "names": sorted({self.task_id, self.correlation_id} - {""}),
+            "has_canvas": self.has_canvas,
+            "chord": self.chord or "",
+        }
         return fields, zlib.compress(self.model_dump_json().encode(), 1)
+
+
+@lru_cache(maxsize=256)
+def _group(*shared: str | None) -> tuple[str, str]:
+    return digest(shared)[:12], json.dumps(shared)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from celery_resilience.deadletters.retention import Retention
 from celery_resilience.errors import StoreUnavailable
 from celery_resilience.publisher import Publisher
 from celery_resilience.runtime import Runtime
@@ -33,6 +34,7 @@ class Scheduler:
     def __init__(self, runtime: Runtime, publisher: Publisher | None = None) -> None:
         self._runtime = runtime
         self._publisher = publisher or Publisher(runtime.app)
+        self._retention = Retention(runtime)
         self._wakeup = threading.Event()
         self._stopped = False
         self._broker_failing = False
@@ -48,6 +50,7 @@ class Scheduler:
             try:
                 due_in = self.tick(1 if self._broker_failing else BATCH)
                 pause = POLL_INTERVAL if due_in is None else min(due_in, POLL_INTERVAL)
+                self._retention.sweep_if_due()
             except StoreUnavailable as error:
                 self._runtime.link.note_outage(error)
                 pause = OUTAGE_INTERVAL

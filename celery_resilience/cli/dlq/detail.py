@@ -1,0 +1,99 @@
+"""Prints one letter."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+
+from celery_resilience.cli.dlq.layout import fit, print_prose
+from celery_resilience.cli.terminal import console, format_time, plain, styled
+from celery_resilience.deadletters.view import View
+
+_ACTIONS = {
+    "replay": "replayed",
+    "edit": "replayed with corrected arguments",
+    "applied": "resolved as applied",
+    "not_applied": "resolved as not applied",
+}
+_MAX_ARGUMENTS_LENGTH = 4000
+
+
+def print_letter(view: View, advice: Sequence[str], reveal: bool) -> None:
+    out, letter, fields = console(), view.letter, view.full()
+
+    def section(title: str, lines: Sequence[str]) -> None:
+        if lines:
+            out.print()
+            out.print(styled(title, "bold"))
+        for line in lines:
+            click.echo("  " + plain(line, multiline=True).replace("\n", "\n  "))
+
+    out.print(styled(f"Letter {letter.id}", "bold"))
+    for label, value in _facts(view, fields).items():
+        if value:
+            click.echo(f"  {label:<13}{plain(value)}")
+    section("Arguments", list(_arguments(view, fields, reveal)))
+    section(
+        "Error", [f"caused by {text}" if n else text for n, text in enumerate(fields["causes"])]
+    )
+    section("Traceback", fields["traceback"].rstrip().split("\n") if fields["traceback"] else [])
+    kept = (
+        f" ({len(letter.runs)} of {letter.attempts})" if letter.attempts > len(letter.runs) else ""
+    )
+    section(f"Attempts{kept}", [fit(line, out.width - 2) for line in _attempts(view, fields)])
+    section(
+        "Earlier replays and resolutions",
+        [
+            plain(f"{format_time(event.at)}  {_ACTIONS.get(event.action, event.action)} ")
+            + plain(f"by {event.by}, after {view.mask(event.code)}")
+            for event in letter.events
+        ],
+    )
+    out.print()
+    out.print(styled("What now", "bold"))
+    for line in advice:
+        print_prose(line, indent="  ")
+
+
+def _facts(view: View, fields: dict[str, Any]) -> dict[str, object]:
+    letter = view.letter
+    doubt = ", an effect is possibly applied" if letter.uncertain else ""
+    return {
+        "Task": letter.task,
+        "Task id": letter.task_id,
+        "Correlation": letter.correlation_id != letter.task_id and letter.correlation_id,
+        "Dependency": letter.dependency,
+        "Partition": fields["partition"],
+        "Failure": f"{fields['code']} ({letter.kind}, {letter.reason}{doubt})",
+        "Place": letter.place,
+        "Group": letter.group,
+        "Release": letter.release,
+        "Failed": format_time(letter.failed_at),
+        "Replaying": letter.replaying_since and f"since {format_time(letter.replaying_since)}",
+    }
+
+
+def _arguments(view: View, fields: dict[str, Any], reveal: bool) -> Iterator[str]:
+    if fields["args"] is not None:
+        for name in ("args", "kwargs"):
+            text = plain(json.dumps(fields[name], ensure_ascii=False))
+            if len(text) > _MAX_ARGUMENTS_LENGTH and not reveal:
+                text = f"{text[:_MAX_ARGUMENTS_LENGTH]}... (--json prints all)"
+            yield f"{name:<8}{text}"
+    if not view.letter.readable:
+        kind = plain(fields["content_type"] or "no content type")
+        yield f"The body ({fields['body_size']:,} bytes, {kind}) is not a task in JSON."
+        if reveal:
+            yield f"body    {view.letter.message.body!r}"
+        else:
+            also = ", and the text of its errors" if view.withholds_errors else ""
+            yield f"--reveal prints its bytes{also}."
+
+
+def _attempts(view: View, fields: dict[str, Any]) -> Iterator[str]:
+    for run, shown in zip(view.letter.runs, fields["runs"], strict=True):
+        took = "" if run.duration is None else f", after {run.duration:g}s"
+        yield plain(f"{format_time(run.at)}  {shown['code']} on {run.worker}{took}")
+        if shown["error"] != view.error:
+            yield plain(f"    {shown['error']}")

@@ -1,0 +1,128 @@
+"""The `dlq` commands that only read."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+import click
+
+from celery_resilience.cli.dlq import options
+from celery_resilience.cli.terminal import note, print_json
+
+_FIRST_PAGE = 20
+
+
+def _limit(text: str) -> Callable[[options.F], options.F]:
+    return click.option("--limit", "-n", type=click.IntRange(min=0), metavar="N", help=text)
+
+
+def _at_most(limit: int | None, as_json: bool) -> int | None:
+    return (None if as_json else _FIRST_PAGE) if limit is None else limit or None
+
+
+@click.command()
+@options.filters
+@_limit("Groups of each kind to print: 20 by default, or all with --json or 0.")
+@options.as_json
+def summary(limit: int | None, as_json: bool, **filters: Any) -> None:
+    """Group letters by task, code and place of failure."""
+    from celery_resilience.cli.dlq import tables
+    from celery_resilience.deadletters.view import iso_time
+
+    letters = options.dead_letters()
+    selection = letters.select(**filters)
+    groups = letters.summary(selection)
+    if not groups:
+        options.note_no_match(selection)
+    elif as_json:
+        for _, of_kind in tables.by_kind(groups):
+            for group in of_kind[: limit or None]:
+                seen = {
+                    name: iso_time(getattr(group, name)) for name in ("first_seen", "last_seen")
+                }
+                print_json({**group._asdict(), **seen})
+    else:
+        tables.print_summary(groups, selection.now, _at_most(limit, as_json))
+    if expired := letters.expired():
+        note(f"letter_retention has removed {expired:,} so far.")
+
+
+@click.command("list")
+@options.ids
+@options.filters
+@_limit("Letters to print: 20 by default, or all with --json or 0.")
+@click.option("--oldest-first", is_flag=True, help="The order in which a replay sends them.")
+@options.as_json
+def list_(
+    ids: tuple[str, ...], limit: int | None, oldest_first: bool, as_json: bool, **filters: Any
+) -> None:
+    """List letters, the newest first."""
+    from celery_resilience.cli.dlq import tables
+    from celery_resilience.deadletters.errors import NoSuchLetter
+    from celery_resilience.deadletters.view import View
+
+    letters, limit = options.dead_letters(), _at_most(limit, as_json)
+    try:
+        selection = letters.select(*ids, **filters)
+    except NoSuchLetter as error:
+        if len(ids) > 1:
+            raise
+        return note(error)
+    total = selection.count()
+    views = map(View, letters.list(selection, limit=limit, oldest_first=oldest_first))
+    if not total:
+        options.note_no_match(selection)
+    elif as_json:
+        for view in views:
+            print_json(view.brief())
+    else:
+        tables.print_list(views, selection.now)
+        if limit and total > limit:
+            note(f"{limit:,} of {total:,} letters. For all of them, add --limit 0.")
+    return None
+
+
+@click.command()
+@click.argument("id")
+@click.option("--reveal", is_flag=True, help="Print secrets too, and the raw body.")
+@options.as_json
+def show(id: str, reveal: bool, as_json: bool) -> None:
+    """Show one letter, and what a replay would do.
+
+    ID is a letter's id or the start of it, a task id, or a correlation id.
+    """
+    from celery_resilience.cli.dlq.detail import print_letter
+    from celery_resilience.deadletters.view import View
+
+    letters = options.dead_letters(with_tasks=True)
+    view = View(letters.show(id), reveal=reveal)
+    advice = letters.advice(id)
+    if as_json:
+        print_json({**view.full(), "advice": advice})
+    else:
+        print_letter(view, advice, reveal)
+
+
+@click.command()
+@click.argument("id", required=False)
+@_limit("Records to print: 20 by default, or all with --json or 0.")
+@options.as_json
+def audit(id: str | None, limit: int | None, as_json: bool) -> None:
+    """Show who replayed, edited, resolved, discarded or imported letters.
+
+    With ID, the start of a letter's id: only the commands that name that letter.
+    """
+    from celery_resilience.cli.dlq import tables
+    from celery_resilience.deadletters.view import iso_time
+
+    start = (id or "").strip().lower()
+    every = options.dead_letters().audit()
+    matching = (r for r in every if any(name.startswith(start) for name in r.letters))
+    records = list(islice(matching, _at_most(limit, as_json)))
+    if not records:
+        note("The audit record has no such entry.")
+    elif as_json:
+        for record in records:
+            print_json({**record._asdict(), "at": iso_time(record.at)})
+    else:
+        tables.print_audit(records)

@@ -1,0 +1,1 @@
+"""Queries and changes on dead letters. `api.DeadLetters` is the way in."""

@@ -1,0 +1,98 @@
+"""What to tell an operator about a letter, and about those that a command left alone."""
+
+from celery_resilience.deadletters.operation import Skip
+from celery_resilience.deadletters.rows import Doubt
+from celery_resilience.deadletters.sender import Ready
+from celery_resilience.deadletters.stored import StoredLetter
+from celery_resilience.deadletters.view import View
+from celery_resilience.errors import Reason
+from celery_resilience.units import format_duration
+
+SKIPS = {
+    Skip.UNCERTAIN: "an effect is possibly applied. See `dlq show ID`, then `dlq resolve`",
+    Skip.RUNNING: "a worker is still running the effect that is in doubt. Try again when it ends",
+    Skip.REPLAYING: "already sent by a replay, and queued or running. "
+    "If the queue was purged, add --assume-lost",
+    Skip.WAITING: "already on its way: the job waits in the store, and a worker will send it",
+    Skip.CHANGED: "closed, replayed or failed again since this command began",
+    Skip.NO_DOUBT: "no such effect is in doubt, so there is nothing to resolve",
+    Skip.SEVERAL_DOUBTS: "several steps are in doubt. See `dlq show ID`, and name one with --step",
+    Skip.UNREADABLE: "this version cannot read the stored message",
+    Skip.PRESENT: "already in the store",
+    Skip.CONFLICT: "the store has a call with other arguments in doubt under the same key. "
+    "Resolve that one, then import again",
+}
+FAILED_CHORD = (
+    "its chord has already failed, so the chord's body will not run, even if the job succeeds. "
+    "With hold_chord=True on the task, a chord waits for the replay"
+)
+UNTRACKED = (
+    "a plain task reports no outcome, so its letter is closed as soon as the broker has the job"
+)
+_BY_REASON = {
+    Reason.KEY_CONFLICT: "Its key was used with other arguments, so it will fail in the same way "
+    "unless the arguments are corrected (--set).",
+    Reason.UNREGISTERED: "First deploy a worker that has the task, or use --queue to reach one.",
+    Reason.UNDECODABLE: "It will fail in the same way unless the workers can now decode it.",
+}
+
+
+def explain(letter: StoredLetter, prepared: Ready | Skip, now: float) -> list[str]:
+    lines = [_about_doubt(letter, doubt, now) for doubt in letter.doubts]
+    if letter.doubts:
+        lines += _how_to_resolve(letter)
+    if isinstance(prepared, Skip):
+        why = "an effect is possibly applied" if prepared is Skip.UNCERTAIN else SKIPS[prepared]
+        lines.append(f"A replay would skip it: {why}.")
+    else:
+        lines += _about_replay(letter, prepared)
+    if letter.chord == "failed":
+        lines.append(f"Note that {FAILED_CHORD}.")
+    elif letter.chord == "held":
+        lines.append("Its chord is held open: a replay completes it, and a discard fails it.")
+    return lines
+
+
+def _about_replay(letter: StoredLetter, job: Ready) -> list[str]:
+    exchange, key = job.message.exchange, job.message.routing_key
+    place = f"the exchange {exchange!r}" if exchange else f"the queue {key!r}"
+    lines = [f"A replay would send it to {place}, with fresh attempts and a fresh deadline."]
+    if letter.message.headers.get("expires") and not job.message.headers.get("expires"):
+        lines.append("Its expiry has passed, and would be dropped.")
+    if letter.has_canvas and not letter.chord:
+        lines.append("If it succeeds, its chain or callbacks continue.")
+    if not job.tracked:
+        lines.append(f"Note that {UNTRACKED}.")
+    if letter.reason in _BY_REASON:
+        lines.append(_BY_REASON[letter.reason])
+    return lines
+
+
+def _about_doubt(letter: StoredLetter, doubt: Doubt, now: float) -> str:
+    what = "The task's effect" if doubt.step is None else f"Step {doubt.step!r}"
+    code = View(letter).mask(letter.code)
+    ago = format_duration(max(now - doubt.since, 0))
+    if doubt.repeatable_until <= doubt.since:
+        window = "It has no provider_dedupes window, so running it again could repeat it."
+    elif doubt.repeatable_until <= now:
+        window = "Its provider_dedupes window has closed, so running it again could repeat it."
+    else:
+        left = format_duration(doubt.repeatable_until - now)
+        window = f"The provider ignores a repeat with the same arguments for another {left}."
+    return (
+        f"{what} started {ago} ago and was never recorded as done or as not applied "
+        f"(the job ended with {code}), so it may have taken place. {window}"
+    )
+
+
+def _how_to_resolve(letter: StoredLetter) -> list[str]:
+    command = f"dlq resolve {letter.id}" + (" --step NAME" if len(letter.doubts) > 1 else "")
+    return [
+        "Look in the provider's own records. Then, if it took place (the job is sent on):",
+        f"  {command} --applied [--result JSON]",
+        "If it did not (the letter can then be replayed or discarded):",
+        f"  {command} --not-applied",
+        "To avoid this next time, pass self.attempt.key to the provider as its idempotency key, "
+        "and set provider_dedupes to how long it remembers one. Where a failure certainly had "
+        "no effect, raise DomainError or TransientError(applied=False).",
+    ]

@@ -1,0 +1,122 @@
+"""The filters that every query shares, read as people type them."""
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import UTC, date, datetime, timedelta
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple, TypedDict
+
+from celery_resilience.deadletters.errors import BadRequest
+from celery_resilience.errors import Kind, Reason
+from celery_resilience.policy.options import suggest
+from celery_resilience.units import to_seconds
+
+Names = str | Iterable[str] | None
+Moment = datetime | date | timedelta | str | None
+_SHARED = ("task", "dependency", "kind", "reason", "code", "group")
+_CHOICES = {"kind": [kind.value for kind in Kind], "reason": [reason.value for reason in Reason]}
+
+
+class Filters(TypedDict, total=False):
+    """A letter must pass each filter. Where a filter lists several values, one has to match."""
+
+    dependency: Names
+    #: A name, or a pattern such as "shop.*".
+    task: Names
+    kind: Names
+    reason: Names
+    code: Names
+    #: A group's id, or the start of one.
+    group: Names
+    partition: Names
+    uncertain: bool
+    #: A time, or how long ago.
+    since: Moment
+    until: Moment
+
+
+class Cause(NamedTuple):
+    """What the letters of a group have in common."""
+
+    task: str
+    dependency: str | None
+    kind: str
+    reason: str
+    code: str
+    place: str
+
+
+def clean(filters: Mapping[str, Any]) -> dict[str, Any]:
+    """The filters that are set, with a list of values for each that names something."""
+    cleaned: dict[str, Any] = {}
+    for name, value in filters.items():
+        if name not in Filters.__annotations__:
+            raise BadRequest(f"unknown filter {name!r}: {suggest(name, Filters.__annotations__)}")
+        if value is None or value is False:
+            continue
+        is_named = name in _SHARED or name == "partition"
+        cleaned[name] = _values(name, value) if is_named else value
+    return cleaned
+
+
+def _values(name: str, given: Any) -> list[str]:
+    is_many = isinstance(given, Iterable) and not isinstance(given, str)
+    values = [typed_text(value, name) for value in (given if is_many else [given])]
+    if name in ("kind", "reason", "group"):
+        values = [value.lower().replace("-", "_") for value in values]
+    for value in values:
+        if name in _CHOICES and value not in _CHOICES[name]:
+            raise BadRequest(f"unknown {name} {value!r}: use one of {', '.join(_CHOICES[name])}")
+    return list(dict.fromkeys(values))
+
+
+def typed_text(value: object, name: str) -> str:
+    # An unset shell variable must not come to mean "every letter".
+    if not (text := str(value).strip()):
+        raise BadRequest(f"the {name} is empty")
+    return text.encode(errors="backslashreplace").decode()
+
+
+def matching_groups(groups: Mapping[str, Cause], filters: Mapping[str, Any]) -> dict[str, Cause]:
+    for start in filters.get("group", ()):
+        if len(found := sorted(group for group in groups if group.startswith(start))) > 1:
+            raise BadRequest(f"group {start!r} could be {' or '.join(found[:5])}: give more of it")
+
+    def passes(name: str, group: str, cause: Cause) -> bool:
+        values = filters[name]
+        if name == "group":
+            return group.startswith(tuple(values))
+        if name == "task" and any(fnmatchcase(cause.task, pattern) for pattern in values):
+            return True
+        return getattr(cause, name) in values
+
+    used = [name for name in _SHARED if name in filters]
+    return {g: cause for g, cause in groups.items() if all(passes(n, g, cause) for n in used)}
+
+
+def to_timestamp(moment: Moment, now: float) -> float:
+    """A time with no zone is in UTC, as the commands print it."""
+    given = moment
+    if isinstance(moment, str):
+        moment = _read_moment(moment.strip(), datetime.fromtimestamp(now, UTC))
+    if isinstance(moment, timedelta):
+        return now - moment.total_seconds()
+    if isinstance(moment, datetime):
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    if isinstance(moment, date):
+        return datetime(moment.year, moment.month, moment.day, tzinfo=UTC).timestamp()
+    raise BadRequest(f'{given!r} is not a time: use "2h", "2027-01-31" or "2027-01-31 03:15Z"')
+
+
+def _read_moment(text: str, now: datetime) -> Moment:
+    words = {"now": now, "today": now.date(), "yesterday": now.date() - timedelta(days=1)}
+    if text.lower() in words:
+        return words[text.lower()]
+    with suppress(ValueError):
+        return datetime.fromisoformat(re.sub(r"\s*(UTC|Z)$", "Z", text.upper()))
+    # A bare number could be seconds, days or a Unix time.
+    if re.search(r"[a-zA-Z]", text):
+        with suppress(ValueError, OverflowError):
+            return timedelta(seconds=to_seconds(text.lower().removesuffix("ago")))
+    return None

@@ -1,0 +1,81 @@
+"""Takes an operator's word on effects that are possibly applied."""
+
+from contextlib import closing
+from dataclasses import dataclass
+
+from celery_resilience.deadletters.errors import DeadLetterError
+from celery_resilience.deadletters.operation import Operation, Report, Skip
+from celery_resilience.deadletters.rows import Doubt, Row, read_rows
+from celery_resilience.deadletters.selection import Selection
+from celery_resilience.deadletters.sender import Ready, Sender
+
+
+@dataclass
+class ResolveReport(Report):
+    resolved: int = 0
+    #: Jobs that were sent on, to finish and continue their canvas.
+    sent: int = 0
+    #: Resolved letters that have another effect in doubt.
+    still_uncertain: int = 0
+
+    @property
+    def ok(self) -> bool:
+        return not self.skipped
+
+
+def resolve(
+    operation: Operation, sender: Sender, selection: Selection, result: bytes, step: str | None
+) -> ResolveReport:
+    """The operation's action is "applied" or "not_applied"."""
+    report, applied = ResolveReport(), operation.action == "applied"
+    with closing(sender):
+        for row in operation.rows(selection.positions(), report):
+            doubt = operation.busy(row) or _choose(row, step)
+            if isinstance(doubt, Skip):
+                report.skip(doubt, row.id)
+                continue
+            arguments = {
+                "operation": operation.audit,
+                "letter": row.seen,
+                "code": selection.groups[row.group].code,
+                "effect": doubt.effect,
+                "applied": applied,
+                "key_ttl": operation.key_ttl,
+            }
+            if operation.store.call("letters/resolve", arguments, result):
+                report.resolved += 1
+                report.still_uncertain += len(row.doubts) > 1
+            elif not _was_settled(operation, row, doubt):
+                report.skip(Skip.CHANGED, row.id)
+                continue
+            if applied and len(row.doubts) == 1:
+                report.sent += _send_on(operation, sender, row)
+    return report
+
+
+def _choose(row: Row, step: str | None) -> Doubt | Skip:
+    doubts = [doubt for doubt in row.doubts if step in (None, doubt.step)]
+    if len(doubts) == 1:
+        return doubts[0]
+    return Skip.SEVERAL_DOUBTS if doubts else Skip.NO_DOUBT
+
+
+def _was_settled(operation: Operation, old: Row, doubt: Doubt) -> bool:
+    """Duplicates share an effect, so the word on an earlier letter may have covered this one."""
+    return any(
+        row.seen == old.seen and all(other.effect != doubt.effect for other in row.doubts)
+        for row in read_rows(operation.store, [old.position])
+    )
+
+
+def _send_on(operation: Operation, sender: Sender, resolved: Row) -> bool:
+    for row in read_rows(operation.store, [resolved.position], "message"):
+        if row.run == resolved.run and isinstance(job := sender.prepare(row), Ready):
+            (outcome,) = sender.send([job])
+            if isinstance(outcome, Exception):
+                raise DeadLetterError(
+                    f"letter {row.id} is resolved, but the broker did not take its job, "
+                    f"so replay it: {outcome}"
+                )
+            return outcome is None
+    return False

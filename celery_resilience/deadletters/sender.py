@@ -1,0 +1,81 @@
+"""Claims letters and publishes their jobs, so that each is sent once and none is lost."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from celery_resilience.deadletters.filters import Cause
+from celery_resilience.deadletters.operation import Operation, Skip
+from celery_resilience.deadletters.payload import Edit, edited, for_replay
+from celery_resilience.deadletters.rows import Row
+from celery_resilience.deadletters.stored import read_record
+from celery_resilience.publisher import Publisher
+from celery_resilience.store.envelope import Envelope
+from celery_resilience.tasks.base import plan_of
+
+
+class Ready(NamedTuple):
+    row: Row
+    cause: Cause
+    message: Envelope
+    #: False for a plain task, whose outcome no worker reports.
+    tracked: bool
+
+
+class Sender:
+    def __init__(
+        self,
+        operation: Operation,
+        groups: Mapping[str, Cause],
+        queue: str | None = None,
+        edit: Edit | None = None,
+    ) -> None:
+        self._operation, self._groups, self._queue, self._edit = operation, groups, queue, edit
+        self._app = operation.runtime.app
+        self._publisher = Publisher(self._app)
+        self._tracked: dict[str, bool] = {}
+
+    def close(self) -> None:
+        self._publisher.close()
+
+    def prepare(self, row: Row) -> Ready | Skip:
+        """The message that a replay sends, or why it sends none. This changes nothing."""
+        if busy := self._operation.busy(row):
+            return busy
+        if any(self._edit or row.now >= doubt.repeatable_until for doubt in row.doubts):
+            return Skip.UNCERTAIN
+        try:
+            message = Envelope.decode(row.message)
+        except Exception:
+            return Skip.UNREADABLE
+        if self._edit:
+            message = edited(self._app, message, self._edit, read_record(row)["parameters"])
+        cause = self._groups[row.group]
+        message = for_replay(message, row.id, self._operation.id, self._queue, row.now)
+        return Ready(row, cause, message, self._is_tracked(cause.task))
+
+    def send(self, batch: Sequence[Ready]) -> list[Skip | Exception | None]:
+        """For each: None if the broker has it, or the broker's error, or why it was not sent."""
+        operation = self._operation
+        letters = [(*job.row.seen, job.message.routing_key, job.cause.code) for job in batch]
+        arguments = {"operation": operation.audit, "letters": letters, "edited": bool(self._edit)}
+        messages = (job.message.encode() for job in batch)
+        verdicts = operation.store.call("letters/claim", arguments, *messages)
+        claimed = [job for job, is_ours in zip(batch, verdicts, strict=True) if is_ours]
+        errors = self._publisher.publish([job.message for job in claimed]) if claimed else []
+
+        fates: dict[str, list[str]] = {"published": [], "untracked": [], "refused": []}
+        for job, error in zip(claimed, errors, strict=True):
+            fate = "refused" if error else "published" if job.tracked else "untracked"
+            fates[fate].append(job.row.id)
+        operation.store.call(
+            "letters/confirm", {"replay": operation.id, "key_ttl": operation.key_ttl, **fates}
+        )
+        results = iter(errors)
+        return [next(results) if is_ours else Skip.CHANGED for is_ours in verdicts]
+
+    def _is_tracked(self, name: str) -> bool:
+        if name not in self._tracked:
+            task = self._app.tasks.get(name)
+            captured = self._operation.runtime.settings.capture_all
+            self._tracked[name] = captured or task is None or plan_of(task) is not None
+        return self._tracked[name]

@@ -1,0 +1,67 @@
+"""Letters grouped by what went wrong, and where."""
+
+from typing import Any, NamedTuple
+
+from celery_resilience.deadletters.errors import BadRequest
+from celery_resilience.deadletters.rows import read_each, time_of
+from celery_resilience.deadletters.selection import Selection
+from celery_resilience.deadletters.stored import StoredLetter, read_record
+from celery_resilience.deadletters.view import View
+
+BARS = 12
+
+
+class Group(NamedTuple):
+    group: str
+    task: str
+    dependency: str | None
+    kind: str
+    reason: str
+    code: str
+    place: str
+    count: int  # type: ignore[assignment]
+    uncertain: int
+    first_seen: float
+    last_seen: float
+    #: Counts in equal spans of time, from `first_seen` until now.
+    trend: list[int]
+    first_release: str | None
+    #: Those of its newest letter. The error is masked.
+    release: str | None
+    error: str
+    example: str
+
+
+def summarize(selection: Selection) -> list[Group]:
+    """The largest group first. It reads two letters of each, however many there are."""
+    if selection.ids or len(selection.filters.get("partition", ())) > 1:
+        raise BadRequest("a summary takes no ids, and at most one partition")
+    tallies: list[list[Any]] = [
+        [group, *tally] for group, tally in selection.tallies(BARS) if tally[0]
+    ]
+    oldest = read_each(selection.store, (tally[3].decode() for tally in tallies), "record")
+    newest = read_each(
+        selection.store, (tally[4].decode() for tally in tallies), "record", "message"
+    )
+    groups = []
+    for tally, (first, first_row), (last, last_row) in zip(tallies, oldest, newest, strict=True):
+        group, count, uncertain, *_, trend = tally
+        cause = selection.groups[group]
+        # Either letter may have been closed a moment ago.
+        view = View(StoredLetter.from_row(last_row)) if last_row else None
+        groups.append(
+            Group(
+                group,
+                *cause._replace(code=view.mask(cause.code) if view else cause.code),
+                count,
+                uncertain,
+                time_of(first),
+                time_of(last),
+                trend,
+                first_release=read_record(first_row)["release"] if first_row else None,
+                release=view.letter.release if view else None,
+                error=view.error if view else "",
+                example=view.letter.id if view else "",
+            )
+        )
+    return sorted(groups, key=lambda group: (-group.count, group.group))

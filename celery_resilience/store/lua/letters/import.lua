@@ -1,0 +1,57 @@
+-- include: audit
+-- Adds a.letters, each {fields, failed_at, events, effects}. ARGV holds, for each, its record, its
+-- message and the result of each effect. Returns 'added', 'present' or 'conflict' for each.
+
+local function state_of(effect)
+  return read_hash(P .. 'effect:' .. effect.id)
+end
+
+-- A record has room for one doubt, and neither may be forgotten.
+local function has_conflict(letter)
+  for _, effect in ipairs(letter.effects) do
+    local known, found = effect.state, state_of(effect)
+    if (known.doubt or known.done) and found.doubt and found.print ~= known.print then
+      return true
+    end
+  end
+  return false
+end
+
+local function add_effect(job, effect, result)
+  local key, found = P .. 'effect:' .. effect.id, state_of(effect)
+  if not (found.done or found.doubt or runs.alive(found.owner)) then
+    for name, value in pairs(effect.state) do
+      call('HSET', key, name, value)
+    end
+    if effect.state.done then
+      call('HSET', key, 'result', result)
+    end
+  end
+  effects.pin(effect.id, job, effect.pin)
+end
+
+local function main()
+  require_memory()
+  local verdicts, added, blob = {}, {}, 2
+  for i, letter in ipairs(a.letters) do
+    local id = letter.fields.id
+    if letters.exists(id) then
+      verdicts[i] = letters.written_by(id, a.token .. i) and 'added' or 'present'
+    elseif has_conflict(letter) then
+      verdicts[i] = 'conflict'
+    else
+      letters.put(letter.fields, a.token .. i, ARGV[blob], ARGV[blob + 1], math.min(letter.failed_at, now))
+      if letter.events ~= '' then
+        call('HSET', letters.key(id), 'events', letter.events)
+      end
+      for n, effect in ipairs(letter.effects) do
+        add_effect(id, effect, ARGV[blob + 1 + n])
+      end
+      letters.mark_uncertain(id, #effects.doubts(id) > 0)
+      verdicts[i], added[#added + 1] = 'added', id
+    end
+    blob = blob + 2 + #letter.effects
+  end
+  audit.record(added)
+  return verdicts
+end
