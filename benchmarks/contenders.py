@@ -56,3 +56,13 @@ LOCKED_CELERY = CELERY.but("Celery, lock and breaker", guarded=True)
 DRAMATIQ = Contender(
     "Dramatiq", "benchmarks.apps.dramatiq_app", python_worker("dramatiq {} -p 2 -t 8")
 )
+HUEY = Contender(
+    "Huey, no acks",
+    "benchmarks.apps.huey_app",
+    python_worker("huey.bin.huey_consumer {}.huey -w 2 -k process"),
+)
+TASKIQ = Contender(
+    "Taskiq, async",
+    "benchmarks.apps.taskiq_app",
+    python_worker("taskiq worker {}:broker --workers 2"),
+)

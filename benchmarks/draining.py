@@ -7,22 +7,23 @@ from benchmarks.suite import Options
 from harness import RabbitServer
 
 
-def drain(rig: Rig, jobs: int, *, behind: int = 0, added_latency: float = 0) -> dict[str, float]:
-    """Jobs a second, and microseconds of CPU a job. `behind` more jobs are queued, and not timed.
+def drain(rig: Rig, jobs: int, *, added_latency: float = 0) -> dict[str, float]:
+    """Jobs a second, and microseconds of CPU a job.
 
     Start-up is left out: the clock runs from the first ledger entry to the last.
     """
     runs_per_job = rig.contender.workload.runs_per_job
-    rig.fill(range(jobs + behind))
+    backlog = rig.contender.workload.backlog
+    rig.fill(range(jobs * backlog))
     rig.start_worker(added_latency)
     rig.wait_for(1)
     cpu_before, runs_before = rig.cpu_seconds(), rig.runs()
     rig.wait_for(jobs * runs_per_job)
     cpu_after, runs_after = rig.cpu_seconds(), rig.runs()
-    if behind:
+    if backlog > 1:
         # Jobs run a little out of order, so the last timed ones may still be on their way.
         rig.wait_for(jobs, lambda: len({n for n, _ in rig.entries() if n < jobs}))
-    rig.verify(jobs)
+    rig.finish(jobs)
     times = sorted(time for _, time in rig.entries())[: jobs * runs_per_job]
     sampled_jobs = (runs_after - runs_before) / runs_per_job or float("nan")
     cpu = {part: (cpu_after[part] - cpu_before[part]) / sampled_jobs * 1e6 for part in cpu_after}

@@ -12,7 +12,16 @@ import psutil
 
 from harness import RedisServer
 
-PACKAGES = ("celery-resilience", "celery", "kombu", "redis", "hiredis", "dramatiq")
+PACKAGES = (
+    "celery-resilience",
+    "celery",
+    "kombu",
+    "redis",
+    "hiredis",
+    "dramatiq",
+    "huey",
+    "taskiq",
+)
 
 
 class Samples(dict[str, list[float]]):

@@ -1,28 +1,24 @@
 """One contender's run: its own Redis, ledger, producer and worker."""
 
 import json
-import multiprocessing
-import os
 import time
-import uuid
-from base64 import b64decode, b64encode
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from importlib import import_module
 from typing import Any, TypeVar
 
 import psutil
 
-from benchmarks.contenders import Contender, celery_worker
+from benchmarks.contenders import RESILIENT, Contender, celery_worker
+from benchmarks.producer import Producer, Send, copier, send_each
 from benchmarks.workload import ENTRY
 from harness import Process, Proxy, RabbitServer, RedisServer
 
 T = TypeVar("T")
 STALL_SECONDS = 60
 MIB = 2**20
+STORE_PREFIX = "resilience:{bench}:"
 
 
 class Rig:
@@ -37,6 +33,7 @@ class Rig:
         self.redis = cleanup.enter_context(self.server.client())
         self._ledger = self.server.directory / "ledger"
         self._ledger.touch()
+        self._copiers: list[Callable[[tuple[Any, ...]], str]] = []
         self.env = {
             "WORKLOAD": json.dumps(asdict(contender.workload)),
             "LEDGER": str(self._ledger),
@@ -44,26 +41,26 @@ class Rig:
             "STORE_URL": self.server.url,
         }
 
-    def produce(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Call `function(app_module, *arguments)` in a process of its own."""
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as producer:
-            job = (self.contender.module, self.env, function, arguments)
-            return producer.submit(_call_with_app, *job).result()
+    def producer(self, script: Callable[[Send], T]) -> Producer[T]:
+        return Producer(self.contender.module, self.env, script)
+
+    def send(self, numbers: range, gap: Callable[[], float] | None = None) -> None:
+        self.producer(lambda send: send_each(send, numbers, gap)).result()
 
     def fill(self, numbers: range) -> None:
-        """Queue these jobs. Celery's are copies of a real message, which is ten times faster."""
+        """Queue these jobs. Celery's are copies of a real message, which is much faster."""
         workload = self.contender.workload
         if self.contender.worker is not celery_worker or self.env["BROKER_URL"] != self.server.url:
-            return self.produce(_send_all, numbers)
-        if not hasattr(self, "_templates"):
-            self.produce(_send_all, range(workload.queues))
-            self._templates = [_copier(self.redis.rpop(name)) for name in workload.queue_names]
+            return self.send(numbers)
+        if not self._copiers:
+            self.send(range(workload.queues))
+            self._copiers = [copier(self.redis.rpop(name)) for name in workload.queue_names]
         with self.redis.pipeline(transaction=False) as pipeline:
             for start in range(0, len(numbers), 1000):
                 batch = numbers[start : start + 1000]
                 for index, name in enumerate(workload.queue_names):
                     own = (n for n in batch if n % workload.queues == index)
-                    if messages := [self._templates[index](workload.arguments(n)) for n in own]:
+                    if messages := [self._copiers[index](workload.arguments(n)) for n in own]:
                         pipeline.lpush(name, *messages)
                 pipeline.execute()
 
@@ -93,9 +90,21 @@ class Rig:
                 raise RuntimeError(f"{self.contender.name} stopped at {count} of {goal}:\n{log}")
             time.sleep(0.05 if progress else 0.01)
 
-    def verify(self, jobs: int) -> None:
-        """Every job ran as often as its workload says."""
+    def waiting(self) -> int:
+        return self.redis.zcard(f"{STORE_PREFIX}since:queue0")
+
+    def letters(self) -> int:
+        return self.redis.zlexcount(f"{STORE_PREFIX}letter_names", "[i", "(j")
+
+    def finish(self, jobs: int) -> None:
+        """Wait for the jobs to end as their workload says, and check that each ran that often."""
+        outcome = self.contender.workload.outcome
+        if outcome == "outage":
+            return self.wait_for(jobs, self.waiting)
+        if outcome == "bug" and self.contender.module == RESILIENT.module:
+            self.wait_for(jobs, self.letters)
         expected = self.contender.workload.runs_per_job
+        self.wait_for(jobs * expected)
         counts = Counter(number for number, _ in self.entries())
         if wrong := sum(counts[number] != expected for number in range(jobs)):
             raise RuntimeError(f"{self.contender.name}: {wrong} jobs did not run {expected} times")
@@ -113,6 +122,7 @@ class Rig:
         return used["used_cpu_user"] + used["used_cpu_sys"]
 
     def redis_bytes(self) -> int:
+        self.redis.config_resetstat()  # frees a 24 KB histogram for each kind of command
         memory = self.redis.info("memory")
         return memory["used_memory"] - memory["mem_clients_normal"]
 
@@ -128,33 +138,3 @@ def open_rig(contender: Contender, rabbit: RabbitServer | None = None) -> Iterat
         if rabbit:
             rig.env["BROKER_URL"] = cleanup.enter_context(rabbit.vhost())
         yield rig
-
-
-def _call_with_app(
-    module: str, env: dict[str, str], function: Callable[..., T], arguments: tuple[Any, ...]
-) -> T:
-    os.environ.update(env)
-    return function(import_module(module), *arguments)
-
-
-def _send_all(module: Any, numbers: range) -> None:
-    for number in numbers:
-        module.send(number)
-
-
-def _copier(raw: bytes) -> Callable[[tuple[Any, ...]], str]:
-    """Makes copies of a Celery message, each with its own arguments and ids."""
-    text, message = raw.decode(), json.loads(raw)
-    _, *rest = json.loads(b64decode(message["body"]))
-    ids = message["headers"]["id"], message["properties"]["delivery_tag"]
-    before, after = text.split(message["body"])
-
-    def copy(arguments: tuple[Any, ...]) -> str:
-        body = b64encode(json.dumps([arguments, *rest]).encode()).decode()
-        head, tail = before, after
-        for old in ids:
-            new = str(uuid.uuid4())
-            head, tail = head.replace(old, new), tail.replace(old, new)
-        return head + body + tail
-
-    return copy

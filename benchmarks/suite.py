@@ -13,13 +13,16 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Options:
     runs: int = 3
-    #: Multiplies every count of jobs.
+    #: Multiplies every count of jobs, and every time spent watching.
     size: float = 1
     #: Parts of names. If there are any, drains leave out the other contenders.
     only: tuple[str, ...] = ()
 
     def jobs(self, usual: int) -> int:
         return max(round(usual * self.size), 50)
+
+    def seconds(self, usual: float) -> float:
+        return max(usual * self.size, 1)
 
     def includes(self, contender: Contender) -> bool:
         return not self.only or any(part.lower() in contender.name.lower() for part in self.only)

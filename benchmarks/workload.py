@@ -22,6 +22,8 @@ class Workload:
     retry_after: float = 0
     queues: int = 1
     partitions: int = 0
+    #: A drain queues this many times the jobs that it times.
+    backlog: int = 1
     priority: int | None = None
     result_backend: bool = False
     late_acks: bool = False

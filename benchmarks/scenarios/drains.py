@@ -5,7 +5,7 @@ import time
 
 import redis
 
-from benchmarks.contenders import CELERY, DRAMATIQ, LOCKED_CELERY, MUTATING, RESILIENT
+from benchmarks.contenders import CELERY, DRAMATIQ, HUEY, LOCKED_CELERY, MUTATING, RESILIENT, TASKIQ
 from benchmarks.draining import compare
 from benchmarks.report import note
 from benchmarks.suite import Options, scenario
@@ -17,7 +17,7 @@ ADDED_LATENCY = 0.001
 @scenario
 def drain(options: Options) -> None:
     """Near-empty jobs"""
-    compare(options, 10_000, RESILIENT, {CELERY: 2, DRAMATIQ: 1})
+    compare(options, 10_000, RESILIENT, {CELERY: 2, DRAMATIQ: 1, HUEY: None, TASKIQ: None})
 
 
 @scenario
