@@ -44,6 +44,8 @@ class Settler:
     error: BaseException | None = None
     #: Jobs wait for a slot or probe that this run has freed.
     freed_waiters = False
+    #: The job waits in the store, for another run.
+    parked = False
     _earlier_failures = 0
     _failed_attempt = 0
 
@@ -98,7 +100,8 @@ class Settler:
         if isinstance(decision, DeadLetter):
             return self._bury(decision.reason)
         why = decision.why if isinstance(decision, Wait) else None
-        if not self._park(why, decision.delay, may_degrade):
+        stored, self.parked = self._park(why, decision.delay, may_degrade), True
+        if not stored:
             return False
         if self._failed_attempt:
             self._report(signals.job_retried, "retried", why=why, delay=decision.delay)

@@ -11,6 +11,7 @@ from celery.exceptions import Reject
 
 from celery_resilience.tasks.job import Delivery, Job
 from celery_resilience.tasks.run import Run, current_run
+from celery_resilience.worker.aftermath import LivesOn
 from celery_resilience.worker.time_limits import time_guard
 
 
@@ -51,6 +52,8 @@ def execute(
         if run.screen():
             failed, report, runtime = tracer(name, request["id"], request, *body)
             _settle_leftovers(run, error_of(report) if failed else None)
+    except LivesOn:
+        pass
     except Exception as error:
         _settle_leftovers(run, error)
     finally:

@@ -139,7 +139,9 @@ class ResilientRequest(TrackedRequest):
             return self._abandon()
         if not isinstance(error, WorkerLostError):
             exc_info = self._worker_lost_info(error)
-        if self._success_was_stored() or self._settle(error_of(exc_info), WORKER_LOST):
+        # A chord hears of a member only after its result is stored.
+        finished = not self._context.chord and self._success_was_stored()
+        if finished or self._settle(error_of(exc_info), WORKER_LOST):
             try:
                 super().on_failure(exc_info)
             finally:
