@@ -6,6 +6,7 @@ from celery.app.amqp import AMQP
 from celery.app.routes import Router
 from kombu.connection import Connection
 from kombu.entity import Queue
+from kombu.messaging import Producer
 
 from celery_resilience.runtime import runtime_of
 from celery_resilience.store.envelope import CORRELATION_HEADER
@@ -39,7 +40,24 @@ def names_destination(route: dict[str, Any]) -> bool:
     return any(route.get(name) for name in _DESTINATIONS)
 
 
+class QuickProducer(Producer):
+    def maybe_declare(self, entity: Any, retry: bool = False, **retry_policy: Any) -> Any:
+        # kombu makes the same check, but only after it has copied the queue and its exchange.
+        connection = self.channel.connection
+        cached = connection and entity and entity.can_cache_declaration
+        if cached and hash(entity) in connection.client.declared_entities:
+            return False
+        return super().maybe_declare(entity, retry, **retry_policy)  # type: ignore[no-untyped-call]
+
+
 class ResilientAMQP(AMQP):
+    @property
+    def producer_pool(self) -> Any:
+        pool = super().producer_pool
+        if pool.Producer is Producer:
+            pool.Producer = QuickProducer
+        return pool
+
     def Connection(self, *args: Any, **options: Any) -> Any:
         from celery_resilience import transport
 

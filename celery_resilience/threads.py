@@ -1,6 +1,8 @@
 """Threads that the operating system schedules, whatever pool the worker uses."""
 
 import _thread
+import atexit
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -22,3 +24,44 @@ def start_os_thread(target: Callable[[], object], name: str) -> None:
         start(target, ())
     else:
         threading.Thread(target=target, name=name, daemon=True).start()
+
+
+class Pulse:
+    """Calls `beat(is_last)` until it says False, or for a last time when the process exits.
+
+    A daemon thread that wakes inside gevent's hub while the interpreter ends crashes the process.
+    So this one sleeps outside the hub, and is waited for.
+    """
+
+    def __init__(
+        self, beat: Callable[[bool], bool], name: str, interval: float, patience: float
+    ) -> None:
+        self._beat, self._interval, self._patience = beat, interval, patience
+        self._pid = os.getpid()
+        self._exiting, self._ended = _held_os_lock(), _held_os_lock()
+        atexit.register(self._join)
+        start_os_thread(self._run, name)
+
+    def _run(self) -> None:
+        try:
+            while self._beat(False):
+                if self._exiting.acquire(timeout=self._interval):
+                    self._beat(True)
+                    return
+            atexit.unregister(self._join)
+        finally:
+            self._ended.release()
+
+    def _join(self) -> None:
+        if self._pid == os.getpid():
+            self._exiting.release()
+            self._ended.acquire(timeout=self._patience)
+
+
+def _held_os_lock() -> _thread.LockType:
+    allocate = _thread.allocate_lock
+    if is_green():
+        allocate = sys.modules["gevent.monkey"].get_original("_thread", "allocate_lock")
+    lock = allocate()
+    lock.acquire()
+    return lock

@@ -3,6 +3,7 @@
 import sysconfig
 from dataclasses import dataclass
 from traceback import format_exception, walk_tb
+from types import TracebackType
 
 from celery_resilience.errors import cause_chain
 
@@ -20,14 +21,20 @@ class Description:
 
 
 def describe(exc: BaseException) -> Description:
-    start = exc.__traceback__
-    while start and _is_ours(start.tb_frame.f_globals):
-        start = start.tb_next
+    start = own_traceback(exc)
     return Description(
         causes=tuple(summarize(cause) for cause in cause_chain(exc)),
         traceback=clip("".join(format_exception(type(exc), exc, start)), MAX_TRACEBACK_LENGTH),
         place=place_of(exc),
     )
+
+
+def own_traceback(exc: BaseException) -> TracebackType | None:
+    """The traceback from where the user's code begins."""
+    start = exc.__traceback__
+    while start and _is_ours(start.tb_frame.f_globals):
+        start = start.tb_next
+    return start
 
 
 def summarize(exc: BaseException, limit: int = MAX_ERROR_LENGTH) -> str:

@@ -4,10 +4,11 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from redis import exceptions
+from redis import RedisCluster, exceptions
 
 from celery_resilience import signals
 from celery_resilience.errors import StoreUnavailable
+from celery_resilience.kept_connections import KeptConnections
 from celery_resilience.store import scripts
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -19,6 +20,7 @@ class Store:
     def __init__(self, connect: Callable[[], Any], prefix: str, address: str) -> None:
         self._connect = connect
         self._redis: Any = None
+        self._kept: KeptConnections | None = None
         #: Starts every key. It holds the hash tag that keeps them in one cluster slot.
         self.prefix = prefix
         #: Where the store is, without credentials.
@@ -50,6 +52,13 @@ class Store:
     def _evaluate(self, script: str, arguments: str, blobs: tuple[bytes, ...]) -> Any:
         digest, source = scripts.load(script)
         try:
-            return self.redis.execute_command("EVALSHA", digest, 1, self.prefix, arguments, *blobs)
+            return self._send(("EVALSHA", digest, 1, self.prefix, arguments, *blobs))
         except exceptions.NoScriptError:
-            return self.redis.execute_command("EVAL", source, 1, self.prefix, arguments, *blobs)
+            return self._send(("EVAL", source, 1, self.prefix, arguments, *blobs))
+
+    def _send(self, command: tuple[Any, ...]) -> Any:
+        if self._kept is None:
+            if isinstance(self.redis, RedisCluster):
+                return self.redis.execute_command(*command)
+            self._kept = KeptConnections(self.redis.connection_pool)
+        return self._kept.call(command)

@@ -10,6 +10,7 @@ from kombu.transport import redis as kombu_redis
 from kombu.utils.json import JSONEncoder
 from redis.exceptions import OutOfMemoryError
 
+from celery_resilience.kept_connections import KeptConnections
 from celery_resilience.transport import scripts
 from celery_resilience.transport.lease import Fate, Lease
 from celery_resilience.transport.leftovers import (
@@ -19,7 +20,6 @@ from celery_resilience.transport.leftovers import (
     was_cancelled,
 )
 from celery_resilience.transport.link import Link, Stream
-from celery_resilience.transport.publisher import Publisher
 from celery_resilience.transport.taker import Taker
 from celery_resilience.units import to_seconds
 
@@ -52,7 +52,7 @@ class Channel(kombu_redis.Channel):
 
     lease: Lease | None = None
     taker: Taker | None = None
-    _publisher: Publisher | None = None
+    _kept: KeptConnections | None = None
     _shared_client: Any = None
 
     def __init__(self, connection: Any, **kwargs: Any) -> None:
@@ -169,13 +169,13 @@ class Channel(kombu_redis.Channel):
 
     def _put(self, queue: str, message: dict[str, Any], **kwargs: Any) -> None:
         needs_kombu = self._expires or self.retry_on_timeout or self.max_connections == 1
-        if "_publish_batch" not in kwargs and not needs_kombu:
-            if self._publisher is None or not self._publisher.serves(self._pool):
-                self._publisher = Publisher(self.pool)
-            key = self._q_for_pri(queue, self._get_message_priority(message))
-            if self._publisher.push(self.global_keyprefix + key, _encode(message)):
-                return
-        super()._put(queue, message, **kwargs)
+        if needs_kombu or "_publish_batch" in kwargs:
+            super()._put(queue, message, **kwargs)
+            return
+        if self._kept is None or self._kept.pool is not self._pool:
+            self._kept = KeptConnections(self.pool)
+        key = self.global_keyprefix + self._q_for_pri(queue, self._get_message_priority(message))
+        self._kept.call((b"LPUSH", key, _encode(message)), check_first=True)
 
     def _queue_bind(self, exchange: str, routing_key: str, pattern: str, queue: str) -> None:
         try:

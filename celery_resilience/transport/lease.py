@@ -11,10 +11,10 @@ from uuid import uuid4
 
 import redis
 
+from celery_resilience.threads import Pulse
 from celery_resilience.transport import scripts
 from celery_resilience.transport.link import Link
 from celery_resilience.transport.message import Message
-from celery_resilience.transport.pulse import Pulse
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class Lease:
         self._beat_link = new_link(self._patience)
         self._presence_link = new_link(self._patience)
         self._server = ""
-        Pulse(self._renew, self._interval, self._patience)
+        Pulse(self._renew, "resilience-lease", self._interval, self._patience)
 
     @property
     def is_inherited(self) -> bool:

@@ -27,6 +27,7 @@ def active_requests() -> list[Any]:
 class Heartbeat:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
+        self._own_store = runtime.new_store()
         self._stopped = False
         #: On the monotonic clock: the latest try, and the latest that the store answered.
         self.tried_at = time.monotonic()
@@ -35,11 +36,11 @@ class Heartbeat:
         self._listed: dict[str, Any] | None = None
         self._listed_at = 0.0
 
-    def run(self) -> None:
-        store = self._runtime.new_store()
-        while not self._stopped:
-            self.beat(store)
-            time.sleep(INTERVAL)
+    def pulse(self, is_last: bool) -> bool:
+        """One beat, on the heartbeat's own thread and connection. False once it should end."""
+        if not (self._stopped or is_last):
+            self.beat(self._own_store)
+        return not self._stopped
 
     def stop(self) -> None:
         self._stopped = True

@@ -54,12 +54,12 @@ class Host:
             decompressed=not message.errors,
         )
 
-    def vital(self, loop: Callable[[], None], name: str) -> Callable[[], None]:
+    def vital(self, loop: Callable[..., Any], name: str) -> Callable[..., Any]:
         """`loop`, made to take the worker down with it: without it, jobs would wait for ever."""
 
-        def run() -> None:
+        def run(*args: Any) -> Any:
             try:
-                loop()
+                return loop(*args)
             except BaseException:
                 logger.critical("The %s has died, so this worker exits", name, exc_info=True)
                 state.should_stop = 1

@@ -3,7 +3,6 @@
 Every process that imports the app imports this file, so the parts are imported only when needed.
 """
 
-import heapq
 import logging
 import threading
 from typing import Any
@@ -14,10 +13,9 @@ from celery.utils.imports import symbol_by_name
 from celery_resilience.errors import ConfigurationError
 from celery_resilience.routing import all_queues, names_destination
 from celery_resilience.tasks.base import plan_of
-from celery_resilience.threads import start_os_thread
+from celery_resilience.threads import Pulse
 
 logger = logging.getLogger(__name__)
-_SWEEP_INTERVAL = 1.0
 
 
 def _check_app(instance: Any, options: dict[str, Any], **_: Any) -> None:
@@ -55,12 +53,13 @@ class WorkerStep(bootsteps.StartStopStep):
 
     def start(self, worker: Any) -> None:
         from celery_resilience.worker.health import Health
+        from celery_resilience.worker.heartbeat import INTERVAL
 
         host = self._host
         self._warn(worker)
         Health(host).start()
         host.heartbeat.beat(host.runtime.store)  # so that the first job already sees a pause
-        start_os_thread(host.vital(host.heartbeat.run, "heartbeat"), "resilience-heartbeat")
+        Pulse(host.vital(host.heartbeat.pulse, "heartbeat"), "resilience-heartbeat", INTERVAL, 5)
         self._scheduler = threading.Thread(
             target=host.vital(host.scheduler.run, "scheduler"),
             name="resilience-scheduler",
@@ -69,10 +68,10 @@ class WorkerStep(bootsteps.StartStopStep):
         self._scheduler.start()
 
     def register_with_event_loop(self, worker: Any, hub: Any) -> None:
-        hub.call_repeatedly(_SWEEP_INTERVAL, _sweep_timers, hub.timer)
+        from celery_resilience.worker import prefork
+
         if self._host.pool == "prefork":
-            # Celery often looks for a dead process an instant too soon, and then not for 5 s.
-            hub.call_repeatedly(_SWEEP_INTERVAL, worker.pool.maintain_pool)
+            prefork.tune(worker.pool, hub)
 
     def stop(self, worker: Any) -> None:
         self._host.scheduler.stop()
@@ -94,7 +93,7 @@ class WorkerStep(bootsteps.StartStopStep):
         app, limited = worker.app, False
         for plan in filter(None, map(plan_of, app.tasks.values())):
             limited |= any(plan.time_limits((worker.soft_time_limit, worker.time_limit)))
-            queue = plan.dependency and _routed_queue(app, plan.task)
+            queue = plan.dependency and routed_queue(app, plan.task)
             if plan.dependency and queue not in (None, plan.dependency.queue):
                 logger.warning(
                     "A route overrides the dependency of %s: it goes to %r, and not to %r",
@@ -139,7 +138,7 @@ def _give_request_class(task: Any, host: Any) -> None:
         )
 
 
-def _routed_queue(app: Any, task: Any) -> str | None:
+def routed_queue(app: Any, task: Any) -> str | None:
     try:
         route = app.amqp.router.own_route(task.name, (), {}, {}, task)
     except Exception:
@@ -150,11 +149,3 @@ def _routed_queue(app: Any, task: Any) -> str | None:
         return None
     destination = route.get("queue") or route.get("routing_key") or route["exchange"]
     return str(getattr(destination, "name", destination))
-
-
-def _sweep_timers(timer: Any) -> None:
-    """kombu keeps a cancelled timer until it is due: for a job's time limit, minutes."""
-    live = [scheduled for scheduled in timer._queue if not scheduled.entry.canceled]
-    if len(live) < len(timer._queue):
-        heapq.heapify(live)
-        timer._queue[:] = live

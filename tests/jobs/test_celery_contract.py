@@ -5,6 +5,7 @@ import weakref
 
 from celery import Celery
 from celery.app import trace
+from celery.concurrency.asynpool import AsynPool
 from celery.worker import state
 from celery.worker.consumer import Consumer
 from celery.worker.request import Request, create_request_cls
@@ -71,3 +72,18 @@ def test_active_requests_timers_and_consumer_tags():
     timer.call_after(60, print).cancel()
     assert [scheduled.entry.canceled for scheduled in timer._queue] == [True]
     assert KombuConsumer(None)._active_tags == {}
+
+
+def test_the_prefork_pool_dispatches_as_our_tuning_assumes():
+    source = inspect.getsource(AsynPool)
+    for line in (
+        "hub.on_tick.add(self.on_poll_start)",
+        "hub.consolidate_callback = schedule_writes",
+        "all_inqueues = self._all_inqueues",
+        "active_writes = self._active_writes",
+        "busy_workers = self._busy_workers",
+        "job._payload = memoryview(header), memoryview(body), body_size",
+        "while Hw < 4:",
+        "while Bw < body_size:",
+    ):
+        assert line in source

@@ -1,0 +1,52 @@
+"""Tunes Celery's prefork pool in place. What it does with each job stays the same."""
+
+import heapq
+import select
+from typing import Any
+
+from celery.concurrency.asynpool import SCHED_STRATEGY_FAIR
+
+_SWEEP_INTERVAL = 1.0
+
+
+def tune(pool: Any, hub: Any) -> None:
+    """Call as the worker registers with `hub`, which it does again on each reconnect."""
+    hub.call_repeatedly(_SWEEP_INTERVAL, _drop_cancelled_timers, hub.timer)
+    # Celery often looks for a dead process an instant too soon, and then not for 5 s.
+    hub.call_repeatedly(_SWEEP_INTERVAL, pool.maintain_pool)
+    hub.call_soon(_replace_tick, pool._pool, hub)  # once the pool has registered too
+
+
+def _replace_tick(processes: Any, hub: Any) -> None:
+    if (tick := getattr(processes, "on_poll_start", None)) in hub.on_tick:
+        hub.on_tick.remove(tick)
+        hub.on_tick.add(_dispatcher(processes, hub))
+
+
+def _dispatcher(processes: Any, hub: Any) -> Any:
+    """Writes jobs to idle processes at once, where Celery first asks the loop if it may."""
+    outbound, pipes = processes.outbound_buffer, processes._all_inqueues
+    busy, writing = processes._busy_workers, processes._active_writes
+    fair = processes.sched_strategy == SCHED_STRATEGY_FAIR
+
+    def dispatch() -> None:
+        if outbound and (idle := [*(pipes - writing - busy if fair else pipes - writing)]):
+            _in_one_write(outbound[0])
+            hub.consolidate_callback(idle[: len(outbound)])
+
+    return dispatch
+
+
+def _in_one_write(job: Any) -> None:
+    """Two writes wake the process twice. A pipe takes one of this size whole or not at all."""
+    header, body, size = job._payload
+    if 0 < size <= select.PIPE_BUF - len(header):
+        job._payload = (memoryview(b"".join((header, body))), body, 0)
+
+
+def _drop_cancelled_timers(timer: Any) -> None:
+    """kombu keeps a cancelled timer until it is due: for a job's time limit, minutes."""
+    live = [scheduled for scheduled in timer._queue if not scheduled.entry.canceled]
+    if len(live) < len(timer._queue):
+        heapq.heapify(live)
+        timer._queue[:] = live
