@@ -48,6 +48,7 @@ def cli(options: Options) -> None:
 def letters(options: Options) -> None:
     """Working through dead letters"""
     # It imports the library, which no later producer may inherit. So this scenario is the last.
-    from benchmarks.letters import run
+    from benchmarks.letters import SIZES, run
 
-    run()
+    # With under 10,000 letters, its filters match nothing.
+    run([max(options.jobs(size), 10_000 * n) for n, size in enumerate(SIZES, 1)])
