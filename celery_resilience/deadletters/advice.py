@@ -70,7 +70,9 @@ def _about_replay(letter: StoredLetter, job: Ready) -> list[str]:
 
 def _about_doubt(letter: StoredLetter, doubt: Doubt, now: float) -> str:
     what = "The task's effect" if doubt.step is None else f"Step {doubt.step!r}"
-    code = View(letter).mask(letter.code)
+    ending = f"the job ended with {View(letter).mask(letter.code)}"
+    if letter.code == Reason.UNCERTAIN:
+        ending = "its worker died, or an earlier run with the same key failed"
     ago = format_duration(max(now - doubt.since, 0))
     if doubt.repeatable_until <= doubt.since:
         window = "It has no provider_dedupes window, so running it again could repeat it."
@@ -81,7 +83,7 @@ def _about_doubt(letter: StoredLetter, doubt: Doubt, now: float) -> str:
         window = f"The provider ignores a repeat with the same arguments for another {left}."
     return (
         f"{what} started {ago} ago and was never recorded as done or as not applied "
-        f"(the job ended with {code}), so it may have taken place. {window}"
+        f"({ending}), so it may have taken place. {window}"
     )
 
 

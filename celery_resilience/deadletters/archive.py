@@ -72,7 +72,7 @@ class _Effect(_Strict):
     pin: Id
     print: Id | None = None
     by: Id | None = None
-    step: str | None = None
+    step: str | None = Field(default=None, max_length=1000)
     #: In milliseconds.
     doubt: int | None = Field(default=None, ge=0)
     window: int = Field(default=0, ge=0)

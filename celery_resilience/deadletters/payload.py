@@ -1,7 +1,7 @@
 """Reads a letter's arguments, corrects them, and makes its message fit to be sent again."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -95,11 +95,22 @@ def load_payload(app: Any, message: Envelope) -> Any:
         raise DeadLetterError(f"its message cannot be decoded: {error}") from error
 
 
-def edited(app: Any, message: Envelope, edit: Edit, parameters: Sequence[str]) -> Envelope:
+def edited(
+    app: Any,
+    message: Envelope,
+    edit: Edit,
+    parameters: Sequence[str],
+    check_call: Callable[..., object] | None,
+) -> Envelope:
     payload = load_payload(app, message)
     if (old := _arguments_of(payload)) is None:
         raise DeadLetterError("its message is not a task, so it has no arguments to correct")
     args, kwargs = edit.apply(old, parameters)
+    try:
+        if check_call:
+            check_call(*args, **kwargs)
+    except TypeError as error:
+        raise BadRequest(f"the new arguments do not fit the task: {error}") from error
     if isinstance(payload, Mapping):
         payload = {**payload, "args": args, "kwargs": kwargs}
     else:

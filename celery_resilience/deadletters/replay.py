@@ -25,7 +25,7 @@ _MAX_CODES = 20
 
 @dataclass
 class ReplayReport(Report):
-    #: The letters that it set out to send.
+    #: The letters that it means to send, as far as it has read them.
     total: int = 0
     #: In a dry run, those that would be sent.
     sent: int = 0
@@ -81,7 +81,8 @@ class _Stop(Exception):
 class Replay:
     def __init__(self, operation: Operation, sender: Sender, terms: Terms, total: int) -> None:
         self._operation, self._sender, self._terms = operation, sender, terms
-        self.report = ReplayReport(total=int(min(total, terms.limit)))
+        self._selected = total
+        self.report = ReplayReport()
         self._failures = Failures(terms.stop_on_failure)
         #: For each job with no outcome yet: the run that wrote its letter, and why.
         self._pending: dict[str, tuple[str, Cause]] = {}
@@ -93,6 +94,7 @@ class Replay:
         jobs = self._ready(positions)
         while self.report.sent < self._terms.limit and (job := next(jobs, None)):
             self.report.note_sent(job)
+        self._show()
         return self.report
 
     def run(self, positions: Iterable[str]) -> ReplayReport:
@@ -119,7 +121,7 @@ class Replay:
         return self.report
 
     def _ready(self, positions: Iterable[str]) -> Iterator[Ready]:
-        for row in self._operation.rows(positions, self.report, "message"):
+        for row in self._operation.rows(positions, self.report, *self._sender.needs):
             prepared = self._sender.prepare(row)
             if isinstance(prepared, Skip):
                 self.report.skip(prepared, row.id)
@@ -218,5 +220,8 @@ class Replay:
         self._failures.add(failed)
 
     def _show(self) -> None:
+        self.report.total = int(
+            min(self._selected - self.report.skipped.total(), self._terms.limit)
+        )
         if self._terms.progress:
             self._terms.progress(self.report)

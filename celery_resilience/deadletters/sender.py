@@ -32,6 +32,8 @@ class Sender:
         self._operation, self._groups, self._queue, self._edit = operation, groups, queue, edit
         self._app = operation.runtime.app
         self._publisher = Publisher(self._app)
+        #: The parts of a letter that `prepare` reads.
+        self.needs = ("message", "record") if edit else ("message",)
         self._tracked: dict[str, bool] = {}
 
     def close(self) -> None:
@@ -47,9 +49,11 @@ class Sender:
             message = Envelope.decode(row.message)
         except Exception:
             return Skip.UNREADABLE
-        if self._edit:
-            message = edited(self._app, message, self._edit, read_record(row)["parameters"])
         cause = self._groups[row.group]
+        if self._edit:
+            plan = plan_of(self._app.tasks.get(cause.task))
+            check = plan.check_call if plan and plan.task.typing else None
+            message = edited(self._app, message, self._edit, read_record(row)["parameters"], check)
         message = for_replay(message, row.id, self._operation.id, self._queue, row.now)
         return Ready(row, cause, message, self._is_tracked(cause.task))
 

@@ -11,7 +11,8 @@ from tests.deadletters.support import SOURCE
 def running_shop(request, broker):
     with open_project(request, broker) as project:
         write(project, SOURCE)
-        project.worker()
+        project.provider.dedupe = True
+        project.worker(env={"C_FORCE_ROOT": "1"})  # it accepts pickle, and CI runs as root
         yield project
 
 

@@ -1,12 +1,12 @@
 """Replays, on real workers."""
 
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from celery import chord
-from celery.exceptions import ChordError
 
 from celery_resilience import DeadLetters
 from celery_resilience.deadletters import broker, operation
@@ -139,7 +139,7 @@ def test_a_worker_sends_what_a_dead_replay_had_claimed(shop, name, monkeypatch):
     (id,) = store_work(shop, name, [1])
     letters, store = DeadLetters(shop.app), shop.app.resilience.store
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(Publisher, "publish", lambda *_: exit())
+        patch.setattr(Publisher, "publish", lambda *_: sys.exit())
         letters.replay(id, wait=False)
     assert letters.replay(id, assume_lost=True).skipped == {"waiting": 1}
 
@@ -225,6 +225,7 @@ def test_corrected_arguments_keep_the_rest_and_the_chain(shop, name, serializer)
     assert (shown["args"], shown["kwargs"]) == ([name, -2], {"iban": "***"})
     assert [event["action"] for event in shown["events"]] == ["edit"]
     assert "masked" in dlq(shop, "replay", letter.id, "-y", "--set", "iban=***", exit_code=2).said
+    assert "do not fit" in dlq(shop, "replay", letter.id, "-y", "--set", "m=1", exit_code=2).said
 
     dlq(shop, "replay", letter.id, "--yes", "--args", f'["{name}", 3]')
     shop.ledger.wait("ran", name=name, n=3, iban="DE0012345678")
@@ -269,5 +270,5 @@ def test_a_discard_fails_a_held_chord(shop, name, in_chain):
     result = chord(members)(tasks.follow.s(name))
     (letter,) = wait_for_letters(shop, name)
     assert "fails the chord" in dlq(shop, "discard", letter.id, "--yes").said
-    with pytest.raises(ChordError, match="discarded"):
-        result.get(timeout=30)
+    wait_for(lambda: result.state == "FAILURE")
+    assert "discarded" in str(result.result)

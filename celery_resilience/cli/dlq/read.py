@@ -108,7 +108,7 @@ def show(id: str, reveal: bool, as_json: bool) -> None:
 @_limit("Records to print: 20 by default, or all with --json or 0.")
 @options.as_json
 def audit(id: str | None, limit: int | None, as_json: bool) -> None:
-    """Show who replayed, edited, resolved, discarded or imported letters.
+    """Show who changed letters, and when.
 
     With ID, the start of a letter's id: only the commands that name that letter.
     """

@@ -89,7 +89,7 @@ def _assignment(text: str) -> tuple[str, Any]:
 def replay(
     ids: tuple[str, ...], everything: bool, yes: bool, as_json: bool, dry_run: bool, **given: Any
 ) -> None:
-    """Send jobs again: a canary first, then at a rate, stopping if they fail."""
+    """Send jobs again: a canary first, then at a rate."""
     from celery_resilience.deadletters.filters import Filters
     from celery_resilience.deadletters.replay import ReplayReport
 
@@ -148,7 +148,7 @@ def _remarks(report: "ReplayReport") -> Iterator[str]:
         yield f"For {count_of(report.untracked, 'job')}, note that {UNTRACKED}."
     if report.stopped:
         yield f"Stopped: {scrub(report.stopped)}."
-        yield "Nothing is lost. Jobs that were sent go on, and the same command sends the rest."
+        yield "Nothing is lost. To carry on, run the same command again."
 
 
 @contextmanager

@@ -44,7 +44,7 @@ def export(file: str, ids: tuple[str, ...], **filters: Any) -> None:
 @click.option("--yes", "-y", is_flag=True, expose_value=False, help="An import never asks.")
 @options.as_json
 def import_(file: str, as_json: bool) -> None:
-    """Add the letters of an exported FILE ("-" for stdin) that the store does not have."""
+    """Add the letters of an exported FILE ("-" for stdin)."""
     with _file_errors(file):
         source = sys.stdin.buffer if file == "-" else Path(file).expanduser()
         report = options.dead_letters().import_(source)

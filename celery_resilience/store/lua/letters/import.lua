@@ -30,12 +30,20 @@ local function add_effect(job, effect, result)
   effects.pin(effect.id, job, effect.pin)
 end
 
+-- Whether the job has failed again since the store last knew of it, as after a restored backup.
+local function is_newer(letter)
+  local id = letter.fields.id
+  local v = call('HMGET', letters.key(id), 'index', 'replay')
+  local known = tonumber(cjson.decode(v[1])[2]:sub(1, 13))
+  return known < letter.failed_at and letter.failed_at <= now and not (v[2] or is_waiting(id))
+end
+
 local function main()
   require_memory()
   local verdicts, added, blob = {}, {}, 2
   for i, letter in ipairs(a.letters) do
     local id = letter.fields.id
-    if letters.exists(id) then
+    if letters.exists(id) and not is_newer(letter) then
       verdicts[i] = letters.written_by(id, a.token .. i) and 'added' or 'present'
     elseif has_conflict(letter) then
       verdicts[i] = 'conflict'

@@ -13,7 +13,7 @@ function audit.record(ids)
   end
   local operation = a.operation
   local key = P .. 'audit:' .. operation.id
-  call('ZADD', P .. 'audit', 'NX', now, operation.id)
+  call('ZADD', P .. 'audit', 'NX', clock[1] * 1000 + clock[2] / 1000, operation.id)
   call('HSET', key, 'action', operation.action, 'by', operation.by, 'detail', operation.detail)
   local room = MAX_AUDITED_IDS - (call('HINCRBY', key, 'count', #ids) - #ids)
   if room > 0 then
