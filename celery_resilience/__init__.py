@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from celery_resilience.settings import Breaker as Breaker
     from celery_resilience.settings import Dependency as Dependency
     from celery_resilience.store.letter import Letter as Letter
+    from celery_resilience.tasks.attempt import Attempt as Attempt
     from celery_resilience.tasks.base import MutatingTask as MutatingTask
     from celery_resilience.tasks.base import ResilientTask as ResilientTask
     from celery_resilience.tasks.fallback import last_good as last_good
@@ -45,6 +46,7 @@ else:
         "public": "Err Ok PublicError outcome public_error",
         "settings": "Breaker Dependency",
         "store.letter": "Letter",
+        "tasks.attempt": "Attempt",
         "tasks.base": "MutatingTask ResilientTask",
         "tasks.fallback": "last_good",
         "wiring": "install",

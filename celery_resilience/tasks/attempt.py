@@ -1,34 +1,92 @@
 """`self.attempt`: what a body may know about the attempt that it is in."""
 
 import time
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from celery_resilience.errors import ProgrammerError
 from celery_resilience.policy.fingerprint import digest
 from celery_resilience.tasks.admit import Effect
-from celery_resilience.tasks.effects import current_step, key_effect, step_effect
+from celery_resilience.tasks.effects import (
+    call_as_step,
+    current_step,
+    key_effect,
+    repeated_step,
+    run_step,
+    step_effect,
+)
 from celery_resilience.tasks.job import correlation_id
 from celery_resilience.tasks.run import Run, current_run
+
+T = TypeVar("T")
+
+
+@dataclass
+class _DirectCall:
+    """Stands in for the run in a direct or eager call, which has no store behind it."""
+
+    task: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    step_names: set[str] = field(default_factory=set)
+
+    @cached_property
+    def id(self) -> str:
+        return str(self.task.request.id or uuid4().hex)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return str(self.task.plan.parameters.fingerprint(self.args, self.kwargs))
+
+    @cached_property
+    def key(self) -> Effect | None:
+        plan = self.task.plan
+        return key_effect(plan, self.args, self.kwargs, self.fingerprint) if plan.key else None
+
+
+_direct_call: ContextVar[_DirectCall | None] = ContextVar("direct_call", default=None)
+
+
+@contextmanager
+def direct_call(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[None]:
+    if _in_stray_thread(task) and task.plan.key:
+        raise _wrong_thread()  # the job's body would run without its key
+    token = _direct_call.set(_DirectCall(task, args, kwargs))
+    try:
+        yield
+    finally:
+        _direct_call.reset(token)
 
 
 def run_of(task: Any) -> Run | None:
     """The run that `task` is in. A direct or eager call is in none, even inside another job."""
     run = current_run.get()
-    if run is None:
-        if task.plan.in_worker and task.request.args is None:
-            raise ProgrammerError(
-                "wrong_thread",
-                "this thread is not the job's: start its work with contextvars.copy_context().run",
-            )
-        return None
-    return run if run.plan.task is task and not task.request.is_eager else None
+    if run is None and _in_stray_thread(task):
+        raise _wrong_thread()
+    return run if run and run.plan.task is task and not task.request.is_eager else None
+
+
+def _in_stray_thread(task: Any) -> bool:
+    """Whether this is a thread in a worker that a job has started without passing on its run."""
+    in_worker = task._plan is not None and task._plan.in_worker
+    return in_worker and current_run.get() is None and task.app.current_task is None
+
+
+def _wrong_thread() -> ProgrammerError:
+    text = "this thread is not the job's: start its work with contextvars.copy_context().run"
+    return ProgrammerError("wrong_thread", text)
 
 
 class Attempt:
     def __init__(self, task: Any) -> None:
         self._task = task
         self._run = run_of(task)
+        self._call: Run | _DirectCall = self._run or self._direct_call()
 
     @property
     def number(self) -> int:
@@ -42,9 +100,9 @@ class Attempt:
         Inside a step it is the step's own. For a task with no `idempotency_key` it is the job's.
         """
         namespace = self._task.plan.runtime.namespace
-        if effect := current_step.get() or self._key_effect():
+        if effect := current_step.get() or self._call.key:
             return effect.provider_key(namespace)
-        return digest([namespace, self._job_id(), self._fingerprint()])
+        return digest([namespace, self._job_id(), self._call.fingerprint])
 
     @property
     def time_left(self) -> float | None:
@@ -60,24 +118,22 @@ class Attempt:
     def correlation_id(self) -> str:
         return self._run.job.correlation_id if self._run else correlation_id(self._task.request)
 
-    def step_effect(self, name: str, window: float | None) -> Effect:
-        key = self._key_effect()
-        return step_effect(key.id if key else self._job_id(), self._fingerprint(), name, window)
+    def run_step(self, name: str, fn: Callable[[], T], window: float | None) -> T:
+        call = self._call
+        scope = call.key.id if call.key else self._job_id()
+        effect = step_effect(scope, call.fingerprint, name, window)
+        if self._run:
+            return run_step(self._run, effect, name, fn)
+        if name in call.step_names:
+            raise repeated_step(name)
+        call.step_names.add(name)
+        return call_as_step(effect, fn)
 
-    def _key_effect(self) -> Effect | None:
-        plan, request = self._task.plan, self._task.request
-        if self._run or not plan.key or request.args is None:
-            return self._run.key if self._run else None
-        return key_effect(plan, request.args, request.kwargs or {}, self._fingerprint())
+    def _direct_call(self) -> _DirectCall:
+        call, request = _direct_call.get(), self._task.request
+        if call and call.task is self._task:
+            return call
+        return _DirectCall(self._task, request.args or (), request.kwargs or {})
 
     def _job_id(self) -> str:
-        if self._run:
-            return self._run.job.id
-        request = self._task.request
-        return str(request.id or vars(request).setdefault("_resilience_id", uuid4().hex))
-
-    def _fingerprint(self) -> str:
-        if self._run:
-            return self._run.fingerprint
-        request = self._task.request
-        return str(self._task.plan.parameters.fingerprint(request.args or (), request.kwargs or {}))
+        return self._call.job.id if isinstance(self._call, Run) else self._call.id

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from celery import Task
@@ -12,15 +12,14 @@ from celery_resilience.settings import Classifier, Dependency
 from celery_resilience.store.letter import Letter
 from celery_resilience.tasks.attempt import Attempt, run_of
 from celery_resilience.tasks.backlog import continues_work
-from celery_resilience.tasks.declaration import check_in_app
-from celery_resilience.tasks.effects import call_as_step, repeated_step, run_step
-from celery_resilience.tasks.manual_retry import request_retry
+from celery_resilience.tasks.declaration import TaskOptions, check_in_app, refuse_instance_options
+from celery_resilience.tasks.manual_retry import RETRY_OPTIONS, observe_retry, request_retry
 from celery_resilience.tasks.plan import Plan
-from celery_resilience.tasks.run import current_run
+from celery_resilience.tasks.run import Run
+from celery_resilience.tasks.wrapping import wrap_methods
 from celery_resilience.units import Duration, to_seconds
 
 T = TypeVar("T")
-_CALLABLE_OPTIONS = ("idempotency_key", "partition", "fallback", "on_dead_letter")
 # A message is acknowledged once its outcome is stored, and a lost job is ours to run again.
 _FORCED = {
     "acks_late": True,
@@ -50,25 +49,28 @@ class ResilientTask(Task):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name in _CALLABLE_OPTIONS:
-            if inspect.isfunction(option := inspect.getattr_static(cls, name)):
+        for name in TaskOptions.model_fields:
+            # Our defaults must not hide the options of a base class that comes after this one.
+            bases = [base for base in cls.__mro__ if base is not ResilientTask]
+            option = next((vars(base)[name] for base in bases if name in vars(base)), None)
+            if inspect.isfunction(option):
                 setattr(cls, name, staticmethod(option))
-        # Wrapping each class, and not overriding, puts us around the user's other base classes.
-        for name, wrap in _WRAPPERS.items():
-            method = inspect.getattr_static(cls, name)
-            if method is not inspect.getattr_static(Task, name) and not hasattr(method, "_guards"):
-                wrapper = wrap(method)
-                wrapper._guards = True  # type: ignore[attr-defined]
-                setattr(cls, name, wrapper)
+            elif option is not None and inspect.getattr_static(cls, name) is not option:
+                setattr(cls, name, option)
+        wrap_methods(cls)
 
     @classmethod
     def bind(cls, app: Any) -> Any:
-        if _is_resilient(cls.name) and cls.run is not Task.run:
-            # Before Celery fills in the app's defaults, which would look like the task's own.
-            check_in_app(cls, app)
-            for name, value in _FORCED.items():
-                setattr(cls, name, value)
-        return super().bind(app)
+        if not _is_resilient(cls.name) or cls.run is Task.run:
+            return super().bind(app)
+        # Before Celery fills in the app's defaults, which would look like the task's own.
+        check_in_app(cls, app)
+        super().bind(app)
+        # After it, since `task_annotations` may have replaced any of these.
+        for name, value in _FORCED.items():
+            setattr(cls, name, value)
+        wrap_methods(cls)
+        return app
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(*args, **kwargs)
@@ -77,6 +79,7 @@ class ResilientTask(Task):
     def plan(self) -> Plan:
         """The effective settings."""
         if self._plan is None:
+            refuse_instance_options(self)
             self._plan = Plan.of(self)
         return self._plan
 
@@ -89,15 +92,7 @@ class ResilientTask(Task):
     ) -> T:
         """Run one guarded effect. Once it has finished, later runs get its stored result."""
         window = None if provider_dedupes is None else to_seconds(provider_dedupes)
-        effect = self.attempt.step_effect(name, window)
-        if run := run_of(self):
-            return run_step(run, effect, name, fn)
-        if self.request.args is not None:
-            used = self.request._resilience_steps = self.request.get("_resilience_steps") or set()
-            if name in used:
-                raise repeated_step(name)
-            used.add(name)
-        return call_as_step(effect, fn)
+        return self.attempt.run_step(name, fn, window)
 
     def retry(
         self,
@@ -110,13 +105,21 @@ class ResilientTask(Task):
         max_retries: int | None = None,
         **options: Any,
     ) -> Any:
-        run = run_of(self) if _is_resilient(self.name) else None
-        if run is None or run.settled:
-            return super().retry(args, kwargs, exc, throw, eta, countdown, max_retries, **options)
-        signal = request_retry(run, args, kwargs, exc, eta, countdown, max_retries, options)
-        if throw:
-            raise signal
-        return signal
+        given = {"args": args, "kwargs": kwargs, "exc": exc, "throw": throw, "eta": eta}
+        given |= {"countdown": countdown, "max_retries": max_retries}
+        # Only what the caller gave, so that another base class can fill in the rest.
+        given = {name: value for name, value in given.items() if value is not None}
+        retry, run = partial(super().retry, **given, **options), _unsettled_run(self)
+        return observe_retry(run, retry, exc) if run else retry()
+
+    def signature_from_request(
+        self, request: Any = None, args: Any = None, kwargs: Any = None, *rest: Any, **options: Any
+    ) -> Any:
+        signature = super().signature_from_request(request, args, kwargs, *rest, **options)
+        if options.keys() >= RETRY_OPTIONS and (run := _unsettled_run(self)):
+            new_arguments = args is not None or kwargs is not None
+            signature.apply_async = partial(request_retry, run, signature, new_arguments, options)
+        return signature
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *rest: Any, **options: Any) -> Any:
         backlog = self.plan.backlog if _is_resilient(self.name) else None
@@ -146,53 +149,15 @@ def _is_resilient(name: str | None) -> bool:
     return not (name or "").startswith("celery.")
 
 
+def _unsettled_run(task: Any) -> Run | None:
+    run = run_of(task) if _is_resilient(task.name) else None
+    return run if run and not run.settled else None
+
+
 def _on_commit(send: Callable[[], object]) -> None:
     from django.db import transaction
 
     transaction.on_commit(send)
-
-
-def _around_call(method: Any) -> Callable[..., Any]:
-    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        run = current_run.get()
-        if run is None or run.called or run.plan.task is not self:
-            return method(self, *args, **kwargs)
-        return run.call(lambda: method(self, *args, **kwargs))
-
-    return __call__
-
-
-def _around_run(method: Any) -> Callable[..., Any]:
-    is_static = isinstance(method, staticmethod)
-    function = getattr(method, "__func__", method)
-
-    @wraps(function)
-    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        body, current = method.__get__(self, type(self)), current_run.get()
-        if current is None or current.plan.task is not self or not current.awaits_body:
-            return body(*args, **kwargs)
-        return current.call_body(body, args, kwargs)
-
-    if is_static:
-        signature = inspect.signature(function)
-        task = inspect.Parameter("_task", inspect.Parameter.POSITIONAL_ONLY)
-        parameters = [task, *signature.parameters.values()]
-        run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    return run
-
-
-def _around_before_start(method: Any) -> Callable[..., Any]:
-    def before_start(self: Any, *args: Any, **kwargs: Any) -> None:
-        hook, run = method.__get__(self, type(self)), current_run.get()
-        if run is None or run.called or run.plan.task is not self:
-            hook(*args, **kwargs)
-        else:
-            run.before_start(partial(hook, *args, **kwargs))
-
-    return before_start
-
-
-_WRAPPERS = {"__call__": _around_call, "run": _around_run, "before_start": _around_before_start}
 
 
 class MutatingTask(ResilientTask):

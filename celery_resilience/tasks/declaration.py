@@ -25,6 +25,7 @@ _OTHER_CELERY_OPTIONS = (
     *("retry_backoff", "retry_backoff_max", "compression", "store_eager_result"),
     *("queue", "routing_key", "exchange", "exchange_type", "delivery_mode"),
 )
+_RESERVED = frozenset({"attempt", "plan", "step"})
 _MISTAKEN = {
     "max_attempts": "policy=RetryPolicy(max_attempts=...)",
     "idempotent_key": "idempotency_key",
@@ -70,6 +71,7 @@ class Declaration:
     def __init__(self, cls: Any) -> None:
         try:
             _refuse_near_misses(cls)
+            _refuse_clashes(cls)
             self.options = TaskOptions(**{n: getattr(cls, n) for n in TaskOptions.model_fields})
             signature = inspect.signature(cls.run)
             self.parameters = Parameters(
@@ -79,6 +81,7 @@ class Declaration:
             self.partition = self._selector("partition")
             self.guarded: bool = cls.guards_body
             self._refuse_contradictions(cls)
+            self._refuse_unfit_callables()
         except ValueError as error:
             problem = str(error).removeprefix("TaskOptions: ")
             raise ConfigurationError(f"task {cls.name or cls.__name__}: {problem}") from None
@@ -90,8 +93,26 @@ class Declaration:
         except ValueError as error:
             raise ValueError(f"{option}: {error}") from None
 
+    def _refuse_unfit_callables(self) -> None:
+        """Each is first called in a worker, and two of them only when something has gone wrong."""
+        parameters = self.parameters
+        required = [name for name in parameters.positional if name not in parameters.defaults]
+        for option, value in self.options:
+            if inspect.isfunction(value) and "self" in inspect.signature(value).parameters:
+                raise ValueError(f"{option}: its callable is not bound as a method: remove `self`")
+        for option in ("idempotency_key", "partition", "fallback"):
+            if not _takes(getattr(self.options, option), len(required), exactly=False):
+                raise ValueError(
+                    f"{option}: its callable does not take the task's arguments "
+                    f"({', '.join(required)})"
+                )
+        if not _takes(self.options.on_dead_letter, 1, exactly=True):
+            raise ValueError("on_dead_letter: its callable must take one argument, the letter")
+
     def _refuse_contradictions(self, cls: Any) -> None:
         options, own = self.options, vars(cls)
+        if cls.run is Task.run:
+            raise ValueError("it has no `run` method: move its body there from `__call__`")
         if self.guarded and not self.key:
             raise ValueError('a MutatingTask needs a key, such as idempotency_key="{order_id}"')
         if self.guarded and options.fallback:
@@ -109,6 +130,10 @@ class Declaration:
             )
         if own.get("acks_late") is False:
             raise ValueError("acks_late=False would lose the job if its worker died: remove it")
+        if cls.max_retries is not None and not (
+            isinstance(cls.max_retries, int | float) and cls.max_retries >= 0
+        ):
+            raise ValueError("max_retries must be a number from 0 up, or None for no limit")
         policy = own.get("policy")
         if policy and "max_retries" in own and "max_attempts" in policy.model_fields_set:
             attempts = None if cls.max_retries is None else cls.max_retries + 1
@@ -144,11 +169,42 @@ def declares(cls: type, option: str) -> bool:
     return any(option in vars(base) for base in cls.__mro__ if base is not Task)
 
 
+def _takes(function: Any, count: int, *, exactly: bool) -> bool:
+    """Whether a function has room for `count` arguments. Any other value passes."""
+    if not inspect.isfunction(function):
+        return True
+    signature = inspect.signature(function)
+    if not exactly and Parameters(signature).takes_any_keyword:
+        return True  # the task may always be called by keyword
+    try:
+        (signature.bind if exactly else signature.bind_partial)(*range(count))
+    except TypeError:
+        return False
+    return True
+
+
+def _own_classes(cls: type) -> list[type]:
+    libraries = ("celery.", "celery_resilience.", "builtins")
+    return [base for base in cls.__mro__ if not base.__module__.startswith(libraries)]
+
+
+def refuse_instance_options(task: Any) -> None:
+    for name in TaskOptions.model_fields.keys() & vars(task).keys():
+        raise ConfigurationError(
+            f"task {task.name}: {name!r} is set on the instance, where it has no effect: "
+            "set it on the class, or rename it if it is not meant as the option"
+        )
+
+
+def _refuse_clashes(cls: Any) -> None:
+    for base in _own_classes(cls):
+        for name in vars(base).keys() & _RESERVED:
+            raise ValueError(f"{base.__name__}.{name} clashes with ResilientTask.{name}: rename it")
+
+
 def _refuse_near_misses(cls: Any) -> None:
     known = [*TaskOptions.model_fields, *_OTHER_CELERY_OPTIONS, *vars(Task)]
-    for base in cls.__mro__:
-        if base.__module__.startswith(("celery.", "celery_resilience.", "builtins")):
-            continue
+    for base in _own_classes(cls):
         for name, value in vars(base).items():
             # In a class statement, a function is a method and not an option.
             is_method = not vars(base).get("_decorated") and hasattr(value, "__get__")
@@ -157,6 +213,7 @@ def _refuse_near_misses(cls: Any) -> None:
             meant = [_MISTAKEN[name]] if name in _MISTAKEN else []
             meant += ["policy"] if isinstance(value, RetryPolicy) else []
             meant += get_close_matches(name, TaskOptions.model_fields, n=1, cutoff=0.8)
-            meant += get_close_matches(name, known, n=1, cutoff=0.9)
+            # Celery's short names are too like ordinary words for a looser match.
+            meant += get_close_matches(name, known, n=1, cutoff=0.85 if "_" in name else 0.92)
             if meant:
                 raise ValueError(f"unknown option {name!r}: did you mean {meant[0]!r}?")

@@ -30,6 +30,8 @@ class Delivery(NamedTuple):
     eta: float | None = None
     expires: float | None = None
     time_limit: float | None = None
+    #: The store is down, and the job fits in this worker's share of its limits.
+    within_share: bool = False
 
 
 class Job:
@@ -73,11 +75,11 @@ class Job:
     def envelope(self, envelope: Envelope) -> None:
         self._envelope = envelope
 
-    def decode(self) -> tuple[Any, Any, Any]:
+    def decode(self, body: bytes | None = None) -> tuple[Any, Any, Any]:
         """A fresh copy of the arguments and canvas. The worker has already accepted the content."""
         sent = self.delivery
         payload = loads(
-            sent.body, sent.content_type, sent.content_encoding, accept=[sent.content_type]
+            body or sent.body, sent.content_type, sent.content_encoding, accept=[sent.content_type]
         )
         if isinstance(payload, Mapping):  # protocol 1
             return payload.get("args", ()), payload.get("kwargs", {}), payload

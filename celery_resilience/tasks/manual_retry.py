@@ -1,6 +1,10 @@
-"""`self.retry`, with Celery's meaning, for a job that waits in the store."""
+"""`self.retry`, for a job that waits in the store.
+
+Celery's own method does the counting and builds the retry. Only the sending is ours.
+"""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
@@ -13,40 +17,54 @@ from kombu import serialization
 from celery_resilience.store.envelope import Envelope
 from celery_resilience.tasks.run import RequestedRetry, Run
 
+#: What Celery's `retry` passes to `signature_from_request`, and other callers do not.
+RETRY_OPTIONS = frozenset({"countdown", "eta", "retries"})
 
-def request_retry(
-    run: Run,
-    args: Any,
-    kwargs: Any,
-    exc: BaseException | None,
-    eta: datetime | str | None,
-    countdown: float | None,
-    max_retries: int | None,
-    options: dict[str, Any],
-) -> celery.Retry:
-    """Note that the task wants a retry, which is stored when its body has ended."""
-    task = run.plan.task
-    limit = task.max_retries if max_retries is None else max_retries
-    if limit is not None and run.job.attempt > limit:
-        # Celery's own text would quote the arguments.
-        run.last_straw = exc or task.MaxRetriesExceededError(
-            f"Can't retry {task.name}[{run.job.task_id}]",
-            task_args=run.job.args,
-            task_kwargs=run.job.kwargs,
-        )
-        raise run.last_straw
-    if countdown is None:
-        countdown = _timestamp(task, eta) - time.time() if eta else task.default_retry_delay
 
+def observe_retry(run: Run, retry: Callable[[], Any], exc: BaseException | None) -> Any:
+    """Call Celery's `retry`, and note what it makes of the request."""
+    run.plan.task.request.retries = run.job.attempt - 1  # protocol 1 has no header to keep it in
+    try:
+        signal = retry()
+    except celery.Retry as raised:
+        _note_signal(run, raised, exc)
+        raise
+    except Exception as error:
+        if isinstance(error, celery.Reject) and isinstance(error.reason, Exception):
+            raise error.reason from None  # the retry could not be serialized, which is a bug
+        if isinstance(error, celery.MaxRetriesExceededError) and error is not exc:
+            # Celery's own text quotes the arguments.
+            error.args = (f"Can't retry {run.plan.name}[{run.job.task_id}]",)
+        run.last_straw = error
+        raise
+    _note_signal(run, signal, exc)
+    return signal
+
+
+def _note_signal(run: Run, signal: Any, exc: BaseException | None) -> None:
+    if run.requested_retry and isinstance(signal, celery.Retry):
+        run.requested_retry = RequestedRetry(signal, exc or signal.exc, run.requested_retry.delay)
+
+
+def request_retry(run: Run, signature: Any, new_arguments: bool, options: dict[str, Any]) -> None:
+    """Stands in for sending `signature`. The retry is stored when the body has ended."""
+    countdown = options["countdown"]
+    if options["eta"] and not countdown:
+        countdown = _timestamp(run.plan.task, options["eta"]) - time.time()
     envelope = _with_options(run, run.job.envelope, options)
-    if args is not None or kwargs is not None:
-        envelope = _with_arguments(run, envelope, args, kwargs, options)
+    # Celery sends the arguments as the body has left them. A key or step is bound to those sent.
+    if new_arguments or not run.settler.pins:
+        envelope = _with_arguments(run, envelope, signature, options)
+    if new_arguments and _fingerprint(run, envelope) != run.fingerprint:
         # With other arguments the provider would see another key.
         run.admission.doubts = dict.fromkeys(run.admission.doubts, 0)
     run.job.envelope = envelope
-    signal = celery.Retry(exc=exc, when=countdown)
-    run.requested_retry = RequestedRetry(signal, exc, float(countdown))
-    return signal
+    run.requested_retry = RequestedRetry(celery.Retry(when=countdown), None, float(countdown))
+
+
+def _fingerprint(run: Run, envelope: Envelope) -> str:
+    assert run.plan.parameters is not None
+    return run.plan.parameters.fingerprint(*run.job.decode(envelope.body)[:2])
 
 
 def _timestamp(task: Any, moment: datetime | str) -> float:
@@ -59,7 +77,13 @@ def _with_options(run: Run, envelope: Envelope, options: dict[str, Any]) -> Enve
     if isinstance(nested := headers.get("headers"), dict):  # Sentry's copy hides the others
         headers["headers"] = {**nested, **(options.get("headers") or {})}
     if "time_limit" in options or "soft_time_limit" in options:
-        headers["timelimit"] = [options.get("time_limit"), options.get("soft_time_limit")]
+        hard, soft = headers.get("timelimit") or (None, None)
+        headers["timelimit"] = [
+            options.get("time_limit", hard),
+            options.get("soft_time_limit", soft),
+        ]
+    if "shadow" in options:
+        headers["shadow"] = options["shadow"]
     if "expires" in options:
         expires = options["expires"]
         if isinstance(expires, int | float):
@@ -78,28 +102,22 @@ def _with_options(run: Run, envelope: Envelope, options: dict[str, Any]) -> Enve
 
 
 def _with_arguments(
-    run: Run, envelope: Envelope, args: Any, kwargs: Any, options: dict[str, Any]
+    run: Run, envelope: Envelope, signature: Any, options: dict[str, Any]
 ) -> Envelope:
-    assert run.plan.parameters is not None
-    positional = run.plan.parameters.positional
+    args, kwargs = signature.args, signature.kwargs
+    serializer = serialization.registry.type_to_name[envelope.content_type]
+    if (dump := run.plan.task._dump_pydantic_arguments) and serializer != "pickle":
+        args, kwargs = dump(args, kwargs)
     sent_args, sent_kwargs, canvas = run.job.decode()
-    # What is given replaces what was sent for the same parameter, however that was spelt.
-    if kwargs is None:
-        kwargs = {k: v for k, v in sent_kwargs.items() if k not in positional[: len(args)]}
-    elif args is None:
-        kwargs, args = dict(kwargs), list(sent_args)
-        for index, name in enumerate(positional[: len(args)]):
-            args[index] = kwargs.pop(name, args[index])
-
     is_protocol_1 = isinstance(canvas, dict) and "task" in canvas
     payload = (
         {**canvas, "args": args, "kwargs": kwargs} if is_protocol_1 else (args, kwargs, canvas)
     )
-    serializer = serialization.registry.type_to_name[envelope.content_type]
     body = serialization.dumps(payload, serializer)[2]
     headers = dict(envelope.headers)
     for name, sent, given in (("argsrepr", sent_args, args), ("kwargsrepr", sent_kwargs, kwargs)):
         # A text that the producer has masked stays as it is.
         unmasked = headers.get(name) in (saferepr(sent), saferepr(tuple(sent)))
-        headers[name] = options.get(name) or (saferepr(given) if unmasked else headers.get(name))
+        if text := options.get(name) or (unmasked and saferepr(given)):
+            headers[name] = text
     return replace(envelope, body=body.encode() if isinstance(body, str) else body, headers=headers)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
+from inspect import isawaitable
 from typing import Any, NamedTuple
 
 from celery import exceptions as celery
@@ -19,6 +20,7 @@ from celery_resilience.errors import (
     TransientError,
 )
 from celery_resilience.policy.decide import DeadLetter, Decision, FallBack, Situation, Wait
+from celery_resilience.policy.describe import own_traceback
 from celery_resilience.tasks.admit import Admission, Effect, Interrupt
 from celery_resilience.tasks.effects import key_effect, never_started
 from celery_resilience.tasks.fallback import LastGood, NothingToServe
@@ -27,6 +29,7 @@ from celery_resilience.tasks.plan import Plan
 from celery_resilience.tasks.settle import Settler
 
 current_run: ContextVar["Run | None"] = ContextVar("current_run", default=None)
+_NO_ANSWER = object()
 
 
 class RequestedRetry(NamedTuple):
@@ -102,6 +105,30 @@ class Run:
         self, body: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         """Run the task's `run`, with the arguments as any base class has rewritten them."""
+        if (answer := self._answer_without_body(args, kwargs)) is not _NO_ANSWER:
+            return answer
+        try:
+            result = body(*args, **kwargs)
+        except BaseException as error:
+            self._body_raised(error)
+            raise
+        return self._body_returned(result)
+
+    async def await_body(
+        self, body: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """`call_body` for a coroutine function, which a base class runs on an event loop."""
+        if (answer := self._answer_without_body(args, kwargs)) is not _NO_ANSWER:
+            return await answer if isawaitable(answer) else answer
+        try:
+            result = await body(*args, **kwargs)
+        except BaseException as error:
+            self._body_raised(error)
+            raise
+        return self._body_returned(result)
+
+    def _answer_without_body(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """A fallback's result, or a finished key's. With neither, the body is cleared to run."""
         plan = self.plan
         if self._degrading and plan.fallback:
             self.awaits_body = False
@@ -124,14 +151,15 @@ class Run:
 
         self._end_key("unknown")
         self.awaits_body = False
-        try:
-            result = body(*args, **kwargs)
-        except Exception as error:
-            if self.key and (self.rules_out_effect(error) or never_started(error)):
-                self._end_key("not_applied")
-            raise
-        finally:
-            self.awaits_body = True
+        return _NO_ANSWER
+
+    def _body_raised(self, error: BaseException) -> None:
+        self.awaits_body = True
+        if self.key and (self.rules_out_effect(error) or never_started(error)):
+            self._end_key("not_applied")
+
+    def _body_returned(self, result: Any) -> Any:
+        plan, self.awaits_body = self.plan, True
         if self.key and not self.requested_retry:
             self.settler.key_result = plan.runtime.results.encode(result)
             self._end_key("done")
@@ -248,6 +276,7 @@ class Run:
         if isinstance(error, celery.MaxRetriesExceededError):
             self._body_started, failure = None, Failure(Kind.TRANSIENT, "max_retries_exceeded")
         unretried = isinstance(error, tuple(getattr(self.plan.task, "dont_autoretry_for", ())))
+        unretried |= self.last_straw is not None  # ours must not follow the task's own retries
         final = error is self.last_straw or (unretried and failure.kind is Kind.TRANSIENT)
         return self._judge(error, failure, final=final)
 
@@ -305,6 +334,8 @@ class Run:
     def _conclude(self, decision: Decision) -> Any:
         """Carry out the decision. Returns the exception that tells Celery about it."""
         error = self.settler.error
+        if error is not None:  # Celery copies and formats each frame, at a cost
+            error.__traceback__ = own_traceback(error)
         if not self._store(decision) or error is None:
             return celery.Ignore()
         if not isinstance(decision, DeadLetter):

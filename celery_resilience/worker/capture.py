@@ -9,7 +9,7 @@ from celery import signals as celery_signals
 from celery.exceptions import Reject, TimeLimitExceeded, WorkerLostError
 
 from celery_resilience.classifiers import classify
-from celery_resilience.errors import WORKER_LOST, Kind, Reason, StoreUnavailable
+from celery_resilience.errors import WORKER_LOST, Failure, Kind, Reason, StoreUnavailable
 from celery_resilience.policy.decide import DeadLetter
 from celery_resilience.runtime import runtime_of
 from celery_resilience.tasks.job import Delivery, Job
@@ -82,7 +82,10 @@ class CapturingRequest(TrackedRequest):
 
 
 def _bury(settler: Settler, error: BaseException) -> None:
-    failure = classify(error, settler.plan.classifiers)
+    rejected = isinstance(error, Reject)
+    failure = (
+        Failure(Kind.DOMAIN, "rejected") if rejected else classify(error, settler.plan.classifiers)
+    )
     settler.note_failure(error, failure, None)
     transient = Reason.CRASHED if failure.code == WORKER_LOST else Reason.EXHAUSTED
     letter = DeadLetter(_REASONS.get(failure.kind, transient))

@@ -1,0 +1,89 @@
+"""Puts a job's run around a task class's own methods, whatever the order of its base classes."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+from celery import Task
+
+from celery_resilience.tasks.attempt import direct_call
+from celery_resilience.tasks.run import Run, current_run
+
+#: Gives a task the wrapped method, bound to it.
+Lookup = Callable[[Any], Callable[..., Any]]
+
+
+def wrap_methods(cls: Any) -> None:
+    for name, wrap in _WRAPPERS.items():
+        method = inspect.getattr_static(cls, name)
+        if method is inspect.getattr_static(Task, name) or _is_wrapper(method):
+            continue
+        # An inherited method is looked up anew, since a subclass may mix in a class before it.
+        lookup = partial(_bind, method) if name in vars(cls) else partial(_inherited, cls, name)
+        wrapper: Any = wrap(lookup, method)
+        wrapper._wrapper = wrapper
+        setattr(cls, name, wrapper)
+
+
+def _is_wrapper(method: Any) -> bool:
+    return getattr(method, "_wrapper", None) is method  # `functools.wraps` copies attributes
+
+
+def _bind(method: Any, task: Any) -> Any:
+    return method.__get__(task, type(task))
+
+
+def _inherited(cls: Any, name: str, task: Any) -> Any:
+    return getattr(super(cls, task), name)
+
+
+def _own_run(task: Any) -> Run | None:
+    run = current_run.get()
+    return run if run is not None and run.plan.task is task else None
+
+
+def _around_call(lookup: Lookup, method: Any) -> Callable[..., Any]:
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        run = _own_run(self)
+        if run is None or run.called:
+            return lookup(self)(*args, **kwargs)
+        return run.call(lambda: lookup(self)(*args, **kwargs))
+
+    return __call__
+
+
+def _around_before_start(lookup: Lookup, method: Any) -> Callable[..., Any]:
+    def before_start(self: Any, *args: Any, **kwargs: Any) -> None:
+        run = _own_run(self)
+        if run is None or run.called:
+            lookup(self)(*args, **kwargs)
+        else:
+            run.before_start(partial(lookup(self), *args, **kwargs))
+
+    return before_start
+
+
+def _around_run(lookup: Lookup, method: Any) -> Callable[..., Any]:
+    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (current := _own_run(self)) and current.awaits_body:
+            return current.call_body(lookup(self), args, kwargs)
+        with direct_call(self, args, kwargs):
+            return lookup(self)(*args, **kwargs)
+
+    async def run_async(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (current := _own_run(self)) and current.awaits_body:
+            return await current.await_body(lookup(self), args, kwargs)
+        with direct_call(self, args, kwargs):
+            return await lookup(self)(*args, **kwargs)
+
+    function = getattr(method, "__func__", method)
+    wrapper: Any = wraps(function)(run_async if inspect.iscoroutinefunction(function) else run)
+    if isinstance(method, staticmethod):
+        signature = inspect.signature(function)
+        task = inspect.Parameter("_task", inspect.Parameter.POSITIONAL_ONLY)
+        wrapper.__signature__ = signature.replace(parameters=[task, *signature.parameters.values()])
+    return wrapper  # type: ignore[no-any-return]
+
+
+_WRAPPERS = {"__call__": _around_call, "run": _around_run, "before_start": _around_before_start}
