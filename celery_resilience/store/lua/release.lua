@@ -9,7 +9,7 @@ local function main()
   end
   release.room = a.limit
   local sources = {
-    {'releasing', function(id) release.hand_out(id, waiting.read(id), '') end},
+    {'releasing', release.visit_unconfirmed},
     {'overdue', release.visit_overdue},
     {'circuits', release.visit_circuit},
   }
@@ -27,6 +27,6 @@ local function main()
     end
     soonest = first and math.min(first, soonest or first) or soonest
   end
-  local pause = soonest and math.min(math.max(soonest - now, 0), DORMANT) or -1
+  local pause = soonest and math.max(soonest - now, 0) or -1
   return {release.jobs, pause, call('SMEMBERS', P .. 'held')}
 end
