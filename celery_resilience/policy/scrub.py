@@ -18,7 +18,8 @@ _ABOUT_A_SECRET = re.compile(r"_(count|type|length|limit|error|exception|failed|
 _SECRET_IN_QUERY = ("key", "sig", "code")
 
 _LABEL = re.compile(
-    r"""(?<![\w-])([\w-]{2,80}+)(?:\\?["'])?\]?[ \t]{0,3}(?:=>|[:=](?!=|//))[ \t]{0,3}"""
+    r"""(?<![\w-])([\w-]{2,80}+)(?:(?:\\?["'])?\]?[ \t]{0,3}(?:=>|[:=](?!=|//))[ \t]{0,3}"""
+    r"""|["'], ?(?=b?["'][^"'\n]{0,4096}+["'][])]))"""  # a pair, as in a list of HTTP headers
 )
 _VALUE = re.compile(
     r"""b?'(?:[^'\\\n]|\\.)*+'?|b?"(?:[^"\\\n]|\\.)*+"?|\\(["']).*?(?:\\\1|$)"""
@@ -26,6 +27,7 @@ _VALUE = re.compile(
     re.MULTILINE,
 )
 _REST_OF_HEADER = re.compile(r"[^\n]++")
+_BARE = re.compile(r"""(?!b["'])\w""")
 _HEADERS = ("authorization", "cookie")
 
 # Each pattern comes with a text that all its matches contain, which is far quicker to look for.
@@ -60,8 +62,11 @@ def scrub(text: str, sensitive: Collection[str] = ()) -> str:
     for hint, pattern, replacement in _SHAPES:
         if hint in text:
             text = pattern.sub(replacement, text)
-    text = _CARD.sub(_mask_card, text)
-    return _mask_labelled(text, sensitive) if "=" in text or ":" in text else text
+    lines = _CARD.sub(_mask_card, text).split("\n")
+    for index, line in enumerate(lines):
+        if "=" in line or ":" in line or "'," in line or '", "' in line or '","' in line:
+            lines[index] = _mask_labelled(line, sensitive)
+    return "\n".join(lines)
 
 
 @lru_cache(maxsize=4096)
@@ -89,7 +94,7 @@ def _mask_labelled(text: str, sensitive: Collection[str]) -> str:
         in_query = name in _SECRET_IN_QUERY and text[start - 1 : start] in ("?", "&")
         if start < done or not (in_query or is_secret(name, sensitive)):
             continue
-        is_header = name.lower().endswith(_HEADERS) and text[end : end + 2].isalnum()
+        is_header = name.lower().endswith(_HEADERS) and _BARE.match(text, end)
         if value := (_REST_OF_HEADER if is_header else _VALUE).match(text, end):
             quote = value[0][0] if value[0][0] in "'\"" else ""
             parts += [text[done:end], quote, MASK, quote]
