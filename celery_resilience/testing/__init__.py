@@ -1,0 +1,51 @@
+"""pytest fixtures that run an app's jobs with no services, on a clock that skips every wait.
+
+pytest loads this module in every project that has the package, so it imports the rest on use.
+"""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from celery_resilience.testing.sandbox import Sandbox as Sandbox
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name != "Sandbox":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _sandbox_class()
+
+
+@pytest.fixture
+def resilience_app() -> Any:
+    """The app that `resilience` takes over. Override this if it is not Celery's current app."""
+    from celery import current_app
+
+    if not hasattr(current_app, "resilience"):
+        pytest.fail(
+            "install() has not been called on Celery's current app: import your app in "
+            "conftest.py, or return it from a fixture named resilience_app",
+            pytrace=False,
+        )
+    return current_app.resilience.app  # the app itself, and not the proxy
+
+
+@pytest.fixture
+def resilience(resilience_app: Any) -> Iterator["Sandbox"]:
+    """A `Sandbox` around the app, with an empty broker and store."""
+    with _sandbox_class()(resilience_app) as sandbox:
+        yield sandbox
+
+
+def _sandbox_class() -> "type[Sandbox]":
+    if not (find_spec("fakeredis") and find_spec("lupa")):
+        raise ImportError(
+            "celery_resilience.testing needs fakeredis with Lua: "
+            "pip install 'celery-resilience[testing]'"
+        )
+    from celery_resilience.testing.sandbox import Sandbox
+
+    return Sandbox

@@ -1,0 +1,161 @@
+"""An app with its broker, store, worker and clock all in this process."""
+
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from itertools import count
+from typing import Any, Self
+from unittest.mock import patch
+
+from celery.backends.cache import CacheBackend
+
+from celery_resilience import signals
+from celery_resilience.deadletters.api import DeadLetters
+from celery_resilience.deadletters.stored import StoredLetter
+from celery_resilience.errors import ConfigurationError
+from celery_resilience.policy.keys import partition_name
+from celery_resilience.tasks.base import plan_of
+from celery_resilience.tasks.job import Delivery, Job
+from celery_resilience.tasks.plan import Plan
+from celery_resilience.tasks.settle import Settler
+from celery_resilience.testing.clock import Clock, users_of_time
+from celery_resilience.testing.store import SandboxRuntime
+from celery_resilience.units import Duration, to_seconds
+from celery_resilience.worker.inline import InlineWorker
+
+#: Past these, `run` takes it that the jobs would never end.
+MAX_RUNS, MAX_IDLE_CHECKS = 10_000, 200
+_ON_THE_CLOCK = ("tasks.", "store.", "deadletters.", "worker.request", "worker.scheduler")
+
+
+class Sandbox:
+    """A context manager. Inside it, jobs that are sent wait for `run`."""
+
+    def __init__(self, app: Any) -> None:
+        self.app = app
+        #: The events of `job_retried`, `job_deduplicated` and `job_degraded` so far.
+        self.retries: list[signals.JobEvent] = []
+        self.duplicates: list[signals.JobEvent] = []
+        self.degraded: list[signals.JobEvent] = []
+        self._clock = Clock(sleep=self.run)
+        self._calls = count()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as undo:
+            self._replace_runtime(undo)
+            self._worker = InlineWorker(self.app, self._clock.time, undo)
+            if self.app.backend_cls or self.app.conf.result_backend:
+                self._worker.use_backend(_Backend(self))
+            modules = users_of_time(*(f"celery_resilience.{name}" for name in _ON_THE_CLOCK))
+            undo.enter_context(self._clock.governing(modules))
+            for signal, events in (
+                (signals.job_retried, self.retries),
+                (signals.job_deduplicated, self.duplicates),
+                (signals.job_degraded, self.degraded),
+            ):
+                undo.callback(signal.disconnect, signal.connect(_collector(events), weak=False))
+            self._undo = undo.pop_all()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._undo.close()
+
+    @property
+    def now(self) -> datetime:
+        """The time that jobs go by. Only `run` moves it."""
+        return datetime.fromtimestamp(self._clock.time(), UTC)
+
+    @property
+    def letters(self) -> list[StoredLetter]:
+        """The dead letters, oldest first."""
+        return list(DeadLetters(self.app).list(oldest_first=True))
+
+    @property
+    def unknown(self) -> list[Any]:
+        """The messages sent for tasks that the app does not have, such as another service's."""
+        return self._worker.unknown
+
+    def run(self, duration: Duration | None = None) -> None:
+        """Run jobs until none is left, or for exactly `duration`. Waits take no real time."""
+        clock = self._clock
+        end = None if duration is None else round(clock.time() + to_seconds(duration), 3)
+        runs = idle = 0
+        while runs <= MAX_RUNS and (idle <= MAX_IDLE_CHECKS or end is not None):
+            if self._worker.run_one():
+                self._runtime.link.flush()
+                runs, idle = runs + 1, 0
+                continue
+            due_in, timer = self._worker.host.scheduler.tick(), self._worker.next_timer
+            if self._worker.has_ready_jobs:
+                continue
+            waits = [due_in, timer and timer - clock.time(), end and end - clock.time()]
+            if (end and clock.time() >= end) or waits == [None] * 3:
+                return
+            clock.advance(min(wait for wait in waits if wait is not None))
+            idle += 1
+        cause = "run again and again" if runs > MAX_RUNS else "wait, as for a budget or a pause"
+        raise RuntimeError(f"jobs {cause}, with no end in sight: give run() a shorter duration")
+
+    def waiting(self, of: Any) -> int:
+        """How many jobs of a dependency, or of a task that has none, wait in the store."""
+        return int(self._runtime.store.call("count_waiting", {"circuit": self._plan(of).circuit}))
+
+    def breaker(self, of: Any, partition: object = "") -> str:
+        """One of "closed", "open" and "half_open"."""
+        gate = {**self._plan(of).gate, "partition": partition_name(str(partition))}
+        return str(self._runtime.store.call("breaker_state", {"gate": gate}).decode())
+
+    def open_breaker(self, of: Any, partition: object = "") -> None:
+        """Record failed calls until the breaker opens, as an outage would."""
+        plan = self._plan(of)
+        if "breaker" not in plan.gate:
+            raise ConfigurationError(f"{plan.circuit} has breaker=None, so nothing can open")
+        if self.breaker(of, partition) == "half_open":
+            raise RuntimeError(f"the breaker of {plan.circuit} is half open: let a job fail")
+        while self.breaker(of, partition) == "closed":
+            name = f"outage:{next(self._calls)}"
+            delivery = Delivery(name, b"", None, None, {}, {}, ("", ""))
+            settler = Settler(plan, Job(plan.name, name, delivery, {}))
+            settler.enter_partition(partition_name(str(partition)))
+            settler.outcome = "failure"
+            settler.end("drop")
+
+    def _plan(self, of: Any) -> Plan:
+        """`of` is a dependency, a task, or the name of either."""
+        name = getattr(of, "name", of)
+        plan = None if name in self._runtime.dependencies else plan_of(self.app.tasks.get(name))
+        return plan or Plan(self._runtime, name, self._runtime.dependency(name))
+
+    def _replace_runtime(self, undo: ExitStack) -> None:
+        runtime = self._runtime = SandboxRuntime(self.app, self._clock)
+        undo.callback(self._forget_plans)
+        undo.enter_context(patch.object(self.app, "resilience", runtime))
+        self._forget_plans()
+
+    def _forget_plans(self) -> None:
+        for task in self.app.tasks.values():
+            vars(task).pop("_plan", None)
+            vars(task).pop("_resilience_plan", None)
+
+
+class _Backend(CacheBackend):
+    """Keeps results in memory. Waiting for one runs the jobs, where it would wait for ever."""
+
+    supports_native_join = False
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        super().__init__(sandbox.app, backend="memory")
+        self.client.cache = type(self.client.cache)()  # its own, with no limit on size
+        self._sandbox = sandbox
+
+    def wait_for_pending(self, result: Any, *args: Any, **options: Any) -> Any:
+        if not result.ready():
+            self._sandbox.run()
+        if not result.ready():
+            if on_interval := options.get("on_interval"):
+                on_interval()  # raises the failure of an earlier step
+            raise RuntimeError(f"every job has ended, and {result.id} has no result")
+        return super().wait_for_pending(result, *args, **options)
+
+
+def _collector(events: list[signals.JobEvent]) -> Any:
+    return lambda event, **_: events.append(event)
