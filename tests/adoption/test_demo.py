@@ -1,0 +1,92 @@
+"""`make demo`, and the pages that show code to copy."""
+
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from harness import Process, wait_for
+
+ROOT = Path(__file__).parent.parent.parent
+DEMO = [sys.executable, "-m", "worker_example.demo"]
+
+
+def watch(demo, until):
+    """Every process that the demo has started by the time that `until` holds."""
+    started = set()
+
+    def look():
+        for pid in demo.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                started.add(psutil.Process(pid))
+        return until() or not demo.alive
+
+    wait_for(look, 240, demo.logs)
+    return started
+
+
+def still_running(processes):
+    def is_running(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if is_running(process)]
+
+
+@pytest.mark.timeout(300)
+def test_the_demo_passes_and_leaves_nothing_running():
+    with Process(DEMO, cwd=ROOT) as demo:
+        started = watch(demo, lambda: False)
+        assert demo.wait() == 0, demo.logs()
+        assert "Every check passed" in demo.logs()
+        wait_for(lambda: not still_running(started), 5)
+
+
+def test_ctrl_c_leaves_nothing_running():
+    with Process(DEMO, cwd=ROOT) as demo:
+        started = watch(demo, lambda: "\n2. " in demo.logs())
+        demo.signal_group(signal.SIGINT)
+        assert demo.wait() == 130, demo.logs()
+        assert len(started) > 10
+        wait_for(lambda: not still_running(started), 5)
+
+
+def test_the_demo_fails_if_the_shop_charges_twice(tmp_path):
+    shop = shutil.copytree(ROOT / "worker_example", tmp_path / "worker_example")
+    client = shop / "provider.py"
+    client.write_text(client.read_text().replace(": attempt.key", ": os.urandom(8).hex()"))
+    with Process(DEMO, cwd=tmp_path, env={"PYTHONPATH": str(ROOT)}) as demo:
+        assert demo.wait(100) == 1
+        assert "FAILED: all three carried one idempotency key" in demo.logs()
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_the_tutorial_quotes_the_example_as_it_is():
+    source = "".join(path.read_text() for path in (ROOT / "worker_example").glob("*.py"))
+    for block in python_blocks("tutorial.md")[:-1]:
+        for line in block.splitlines():
+            assert line.startswith(("import ", "from ")) or line.strip() in source
+
+
+@pytest.mark.parametrize("page", ["testing.md", "tutorial.md"])
+def test_the_tests_in_the_manual_pass(tmp_path, page):
+    (tmp_path / "test_page.py").write_text("\n".join(python_blocks(page)))
+    only_ours = ["--disable-plugin-autoload", "-p", "celery_resilience.testing"]
+    command = [sys.executable, "-m", "pytest", *only_ours, "-o", f"pythonpath={ROOT}"]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout
+
+
+def test_the_adoption_guide_runs():
+    subprocess.run([sys.executable, "-c", "\n".join(python_blocks("adopting.md"))], check=True)

@@ -1,0 +1,1 @@
+"""A small shop: it charges a card, mails a receipt and tells a partner."""
