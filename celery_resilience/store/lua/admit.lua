@@ -8,8 +8,9 @@ local function pass(gate)
     return 'pause'
   end
   local state, fields = breaker.state(gate)
-  local probe = state == 'half_open' and (a.probe or a.may_probe)
-    and breaker.probe_is_free(fields, a.probe)
+  local invited = state == 'half_open' and (a.probe or breaker.offer_is_late(fields))
+  local probe = state == 'half_open' and (invited or a.may_probe)
+    and breaker.probe_is_free(fields, invited)
   if state ~= 'closed' and not probe then
     breaker.keep(gate)
     return 'breaker'

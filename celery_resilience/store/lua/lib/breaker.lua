@@ -5,11 +5,12 @@
 --                     last_job, last_call, other_call (the last failure of another job);
 --                     while open: opened, until, answers, probing, probe (a run), offered
 -- ramp:LANE     hash  start, used: paces the backlog after closing
--- held          set   circuits that are paused or not closed, so that workers ask before a run
+-- held          set   circuits that are paused or not closed, so that workers ask before a run;
+--                     also paused lanes, for workers to remember while the store is down
 
 local breaker = {}
 local IDLE = 900000
-local PROBE_OFFER = 5000
+local PROBE_OFFER, PROBE_LATE = 5000, 1000
 -- The backlog returns at 10 jobs a second, and that rate doubles every second.
 local RAMP_RATE, RAMP_DOUBLING, RAMP_LENGTH = 10, 1000, 12000
 
@@ -63,6 +64,11 @@ end
 
 function breaker.probe_is_free(fields, ignore_offer)
   return not runs.alive(fields.probe) and (ignore_offer or now >= (tonumber(fields.offered) or 0))
+end
+
+-- The job that was picked is behind a backlog on the broker, so any job may probe in its place.
+function breaker.offer_is_late(fields)
+  return fields.offered and now >= fields.offered - PROBE_OFFER + PROBE_LATE
 end
 
 function breaker.offer_probe(gate)
