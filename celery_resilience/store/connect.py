@@ -45,7 +45,7 @@ def connect(url: str, options: dict[str, Any]) -> Any:
     if first.credential_provider:
         options["credential_provider"] = first.credential_provider
     if scheme.endswith("+cluster"):
-        peers = [redis.cluster.ClusterNode(node.hostname, node.port or 6379) for node in nodes]  # type: ignore[no-untyped-call]
+        peers = [redis.cluster.ClusterNode(node.hostname, node.port or 6379) for node in nodes]
         return redis.RedisCluster(startup_nodes=peers, **options)
 
     options["db"] = int((first.virtual_host or "").strip("/") or 0)

@@ -108,7 +108,8 @@ class Admission:
         plan, job, past = self._plan, self._job, self._job.past
         held = job.delivery.held or plan.link.is_held(plan.circuit)
         stored = None
-        if key or held or plan.limited or (past and past.probe):
+        limited = plan.limited and not job.delivery.within_share
+        if key or held or limited or (past and past.probe):
             stored = self._admit(
                 key,
                 gate=self._settler.gate,

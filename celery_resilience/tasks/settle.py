@@ -112,7 +112,7 @@ class Settler:
     def succeed(self, *, tracked: bool, duplicate: bool = False) -> None:
         if tracked:
             self.end("done")
-        elif not duplicate:
+        elif not (duplicate or self.gate["partition"]):
             self.plan.link.count(self.plan.gate, "answer")
         if duplicate:
             self._report(signals.job_deduplicated, "deduplicated")

@@ -18,7 +18,9 @@ from celery_resilience.tasks.base import plan_of
 from celery_resilience.tasks.job import Job
 from celery_resilience.tasks.plan import Plan
 from celery_resilience.tasks.settle import Settler
+from celery_resilience.transport import JUNK_CONTENT_TYPE
 from celery_resilience.worker.host import Host
+from celery_resilience.worker.scheduler import HAND_BACK_DELAY
 
 logger = get_logger(__name__)
 UNKNOWN = "<unknown>"
@@ -95,8 +97,11 @@ class Guards:
         try:
             stored = settler.carry_out(decision)
         except StoreUnavailable:
-            # A copy of junk would not be the same junk, so the message itself goes back.
-            consumer.timer.call_after(0.5, requeue)
+            if message.content_type == JUNK_CONTENT_TYPE:  # a copy would wrap the raw bytes
+                consumer.timer.call_after(HAND_BACK_DELAY, requeue)
+            else:
+                later = (partial(consumer.call_soon_ack, each) for each in (acknowledge, requeue))
+                self._host.scheduler.hand_back(job.envelope, *later)
             return False
         if stored and settler.error is not None and job.task_id:
             self._tell_celery(message, job, settler.error)

@@ -14,6 +14,7 @@ from celery.worker import state
 from celery_resilience.errors import StoreUnavailable
 from celery_resilience.runtime import Runtime
 from celery_resilience.store.client import Store
+from celery_resilience.worker.shares import Shares
 
 INTERVAL = 0.5
 LISTING_INTERVAL = 3.0
@@ -25,8 +26,8 @@ def active_requests() -> list[Any]:
 
 
 class Heartbeat:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, runtime: Runtime, worker_id: str, shares: Shares) -> None:
+        self._runtime, self._worker_id, self._shares = runtime, worker_id, shares
         self._own_store = runtime.new_store()
         self._stopped = False
         #: On the monotonic clock: the latest try, and the latest that the store answered.
@@ -50,12 +51,18 @@ class Heartbeat:
     def beat(self, store: Store) -> None:
         tokens = [token for r in active_requests() if (token := getattr(r, "token", None))]
         worker = self.describe_worker() if self.describe_worker and not self._stopped else None
-        arguments: dict[str, Any] = {"tokens": tokens}
+        arguments: dict[str, Any] = {
+            "tokens": tokens,
+            "worker": self._worker_id,
+            "circuits": self._shares.circuits,
+        }
         if due := worker != self._listed or self.tried_at - self._listed_at > LISTING_INTERVAL:
             arguments["unlist"] = self._listed and json.dumps(self._listed)
             arguments["list"] = worker and json.dumps(worker)
         with suppress(StoreUnavailable):  # the scheduler reports it
-            self._runtime.link.set_held(store.call("heartbeat", arguments))
+            held, places = store.call("heartbeat", arguments)
+            self._runtime.link.set_held(held)
+            self._shares.update(places)
             self.answered_at = time.monotonic()
             if due:
                 self._listed, self._listed_at = worker, self.answered_at

@@ -12,6 +12,7 @@ from celery_resilience.runtime import runtime_of
 from celery_resilience.tasks.job import Delivery
 from celery_resilience.worker.heartbeat import Heartbeat
 from celery_resilience.worker.scheduler import Scheduler
+from celery_resilience.worker.shares import Shares
 from celery_resilience.worker.time_limits import pool_kind
 
 logger = logging.getLogger(__name__)
@@ -23,8 +24,9 @@ class Host:
         self.runtime = runtime_of(worker.app)
         self.pool = pool_kind(worker.pool_cls)
         self.scheduler = Scheduler(self.runtime)
-        self.heartbeat = Heartbeat(self.runtime)
+        self.shares = Shares()
         self._id = token_hex(6)
+        self.heartbeat = Heartbeat(self.runtime, self._id, self.shares)
         self._runs = count()
 
     def new_token(self) -> str:

@@ -84,6 +84,7 @@ class ResilientRequest(TrackedRequest):
     _expires: Any
     _due: float | None = None
     _expiry: float | None = None
+    _may_hold_slot = False
 
     def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(message, *args, **kwargs)
@@ -104,7 +105,8 @@ class ResilientRequest(TrackedRequest):
         limits, kind = self._limits_of_attempt(), self.host.pool
         wants_report = self.wants_report or bool(self._eventer and self._eventer.enabled)
         enforce_on = "" if kind in ("prefork", "other") else kind
-        arguments = (self._delivery(limits), enforce_on, wants_report)
+        within_share = self.plan.limited and self._take_share()
+        arguments = ((*self._delivery(limits), within_share), enforce_on, wants_report)
         return self.apply(pool, execute, arguments, limits)
 
     def on_success(self, outcome: Any, **kwargs: Any) -> None:
@@ -172,6 +174,26 @@ class ResilientRequest(TrackedRequest):
             limits[0] or limits[1],
         )
 
+    def partition(self) -> str | None:
+        """None if the arguments, as they were sent, do not give one."""
+        try:
+            return self.plan.partition.text(self.args, self.kwargs) if self.plan.partition else ""
+        except Exception:
+            return None
+
+    def _take_share(self) -> bool:
+        plan = self.plan
+        if not plan.link.outage:
+            self._may_hold_slot = True
+            return False
+        running = (
+            other
+            for other in tuple(state.requests.values())
+            if getattr(other, "_may_hold_slot", False) and other.plan.circuit == plan.circuit
+        )
+        self._may_hold_slot = not plan.key and self.host.shares.admit(plan, self, running)
+        return self._may_hold_slot
+
     def _limits_of_attempt(self) -> TimeLimits:
         hard, soft = self.time_limits
         if not (hard or soft) or (soft, hard) == (
@@ -191,12 +213,10 @@ class ResilientRequest(TrackedRequest):
         plan, job = self.plan, settler.job
         job.history.suspect |= job.delivery.redelivered
         job.history.pinned = True  # what the run had claimed is not known here
-        duration: float | None = time.time() - (self.time_start or time.time())
-        try:
-            if plan.partition:
-                settler.enter_partition(plan.partition.text(job.args, job.kwargs))
-        except Exception:
-            duration = None  # it must not count against the lane of other jobs
+        duration = None  # with its partition unknown, it counts against no breaker
+        if (partition := self.partition()) is not None:
+            settler.enter_partition(partition)
+            duration = time.time() - (self.time_start or time.time())
         situation = Situation(probe=job.history.probe, has_fallback=plan.fallback is not None)
         decision = settler.judge(error, Failure(Kind.TRANSIENT, code), situation, duration)
         if isinstance(decision, FallBack):

@@ -57,6 +57,7 @@ class WorkerStep(bootsteps.StartStopStep):
 
         host = self._host
         self._warn(worker)
+        host.shares.circuits = _limited_circuits(worker.app)
         Health(host).start()
         host.heartbeat.beat(host.runtime.store)  # so that the first job already sees a pause
         Pulse(host.vital(host.heartbeat.pulse, "heartbeat"), "resilience-heartbeat", INTERVAL, 5)
@@ -119,6 +120,15 @@ class ConsumerStep(bootsteps.Step):
             update_strategies()
 
         consumer.update_strategies = with_our_requests
+
+
+def _limited_circuits(app: Any) -> list[str]:
+    consumed, circuits = app.amqp.queues.consume_from, set()
+    for plan in filter(None, map(plan_of, app.tasks.values())):
+        usual = plan.dependency.queue if plan.dependency else app.conf.task_default_queue
+        if plan.limited and (routed_queue(app, plan.task) or usual) in consumed:
+            circuits.add(plan.circuit)
+    return sorted(circuits)
 
 
 def _give_request_class(task: Any, host: Any) -> None:

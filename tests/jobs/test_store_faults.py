@@ -149,3 +149,45 @@ def test_a_job_whose_result_cannot_be_stored_is_not_dropped(project, ledger):
         backend.restore()
         wait_for(lambda: project.app.AsyncResult(result.id).state == "SUCCESS", 60)
         assert len(project.provider.calls()) == 1
+
+
+def test_with_the_store_down_workers_share_the_last_known_limits(project, proxy):
+    app = write(
+        project,
+        """
+        install(app, store_url=STORE, dependencies=[Dependency("api", max_in_flight=3)])
+
+        @app.task(base=ResilientTask, dependency="api", partition="{tenant}")
+        def call(tenant):
+            post(f"/{tenant}")
+        """,
+    )
+    pause(project, "api", "resting")
+    workers = [project.worker(concurrency=3) for _ in range(2)]
+    store = project.app.resilience.store
+    seen = f"{store.prefix}sharers_seen:api"
+    joined = max(score for _, score in store.redis.zrange(seen, 0, -1, withscores=True))
+    wait_for(lambda: store.redis.zcount(seen, joined + 600, "+inf") == 2)
+    proxy.refuse()
+    for worker in workers:
+        worker.wait_for_log("cannot use the store")
+
+    project.provider.delay("*", 0.1)
+    for tenant in ["resting", *"abcdefgh"]:
+        app.call.delay(tenant)
+    wait_for(lambda: len(project.provider.effects()) == 8)
+    assert project.provider.peak_concurrency() <= 3
+    assert not project.provider.calls("/resting")
+
+
+def test_a_waiting_job_that_was_evicted_does_not_stop_the_others(project, ledger):
+    app = write(project, SOURCE)
+    pause(project, "resting")
+    project.worker()
+    for _ in range(3):
+        app.rest.delay()
+    wait_for(lambda: waiting(project, "resting") == 3)
+    redis = project.redis.client()
+    redis.delete(redis.keys("*:job:*")[0])
+    pause(project, "resting", paused=False)
+    ledger.wait("rest", count=2)

@@ -1,5 +1,24 @@
 -- include: runs registry
--- Renews one worker's runs and frees those of dead workers. Returns the held circuits.
+-- Renews one worker's runs and frees those of dead workers. Returns what is held, and
+-- for each of a.circuits the worker's rank and the number of workers that share its limits.
+--
+-- sharers:CIRCUIT       zset  worker, all with score 0 so that ranks are stable
+-- sharers_seen:CIRCUIT  zset  worker -> its last heartbeat
+
+local function place_in(circuit)
+  local ranked, seen = P .. 'sharers:' .. circuit, P .. 'sharers_seen:' .. circuit
+  call('ZADD', ranked, 0, a.worker)
+  call('ZADD', seen, now, a.worker)
+  if now - runs.resumed_at() >= SHORT_LEASE then
+    for _, gone in ipairs(call('ZRANGEBYSCORE', seen, '-inf', now - SHORT_LEASE)) do
+      call('ZREM', ranked, gone)
+      call('ZREM', seen, gone)
+    end
+  end
+  call('PEXPIRE', ranked, RUN_LEASE)
+  call('PEXPIRE', seen, RUN_LEASE)
+  return {call('ZRANK', ranked, a.worker), call('ZCARD', ranked)}
+end
 
 local function main()
   run_even_if_full()
@@ -15,5 +34,9 @@ local function main()
     end
   end
   registry.update(a.unlist, a.list)
-  return call('SMEMBERS', P .. 'held')
+  local places = {}
+  for index, circuit in ipairs(a.circuits) do
+    places[index] = place_in(circuit)
+  end
+  return {call('SMEMBERS', P .. 'held'), places}
 end

@@ -10,6 +10,9 @@ local function main()
     waiting.excuse(a.circuit, a.partition)
     waiting.wake(a.circuit, a.partition)
   end
+  if a.partition ~= '' then
+    call(a.paused and 'SADD' or 'SREM', P .. 'held', lane)
+  end
   breaker.update_held(a.circuit)
   return changed
 end

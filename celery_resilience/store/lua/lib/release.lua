@@ -7,6 +7,15 @@ local MAX_BATCH_BYTES = 4 * 1024 * 1024
 local SOON, LATER, DORMANT = 100, 1000, 300000
 local batch_bytes = 0
 
+-- A record that was evicted or deleted by hand must not stop the release of all other jobs.
+function release.read(id, index)
+  local job = waiting.read(id)
+  if job and call('HEXISTS', P .. 'job:' .. id, 'message') == 1 then
+    return job
+  end
+  call('ZREM', index, id)
+end
+
 -- Adds a job to the batch. `note` is 'probe', 'overdue' or ''.
 function release.hand_out(id, job, note)
   local key = P .. 'job:' .. id
@@ -23,15 +32,15 @@ end
 
 -- `allowance` is what the circuit's limits leave; nil for jobs that will not call the dependency.
 local function take(gate, class, count, allowance, note)
-  local taken = 0
-  for _, id in ipairs(count > 0 and due_members(wait_key(class.name, gate.circuit, gate.partition), count) or {}) do
-    if release.room == 0 then
-      break
-    end
-    release.hand_out(id, waiting.read(id), note or '')
-    taken = taken + 1
-    if allowance then
-      limits.reserve(gate, id)
+  local queue, taken = wait_key(class.name, gate.circuit, gate.partition), 0
+  for _, id in ipairs(count > 0 and due_members(queue, count) or {}) do
+    local job = release.room > 0 and release.read(id, queue)
+    if job then
+      release.hand_out(id, job, note or '')
+      taken = taken + 1
+      if allowance then
+        limits.reserve(gate, id)
+      end
     end
   end
   if allowance then
@@ -104,6 +113,8 @@ local function visit_class(gate, class, allowance)
     if due then
       -- A lane that has had its turn goes behind those that have not.
       call('ZADD', lanes, math.max(due, earliest), partition)
+    else
+      call('ZREM', lanes, partition)
     end
   end
 end
@@ -149,7 +160,11 @@ local function visit(circuit)
   if limits.paused(circuit, '') then
     return call('EXISTS', P .. 'waiters:' .. circuit) == 1 and now + DORMANT or nil
   end
-  local gate = cjson.decode(call('HGET', P .. 'circuit:' .. circuit, 'gate'))
+  local stored = call('HGET', P .. 'circuit:' .. circuit, 'gate')
+  if not stored then
+    return nil -- evicted; the next job that waits here writes it again
+  end
+  local gate = cjson.decode(stored)
   local allowance = allowance_of(gate)
   for _, entry in ipairs(classes_by_turn(circuit)) do
     visit_class(gate, entry.class, allowance)
@@ -192,9 +207,20 @@ function release.visit_circuit(circuit)
   end
 end
 
+-- A job whose publish was never confirmed.
+function release.visit_unconfirmed(id)
+  local job = release.read(id, P .. 'releasing')
+  if job then
+    release.hand_out(id, job, '')
+  end
+end
+
 -- A job whose time is up goes to a worker whatever holds it, to become a letter there.
 function release.visit_overdue(id)
-  local job = waiting.read(id)
+  local job = release.read(id, P .. 'overdue')
+  if not job then
+    return
+  end
   local deadline = math.huge
   if job.deadline then
     local paused = limits.paused(job.circuit, job.partition)
