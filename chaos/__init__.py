@@ -1,0 +1,1 @@
+"""Runs jobs under injected faults, and compares failure handling with other queues."""

@@ -1,0 +1,57 @@
+"""This library at its defaults."""
+
+import os
+from typing import Any
+
+from celery import Celery
+from redis import Redis
+
+from celery_resilience import DeadLetters, Dependency, MutatingTask, ResilientTask, install, signals
+from chaos.client import post
+from chaos.compare import bodies
+from harness import Process, Worker
+
+app = Celery("compare", broker=os.environ["STORE_URL"])
+install(app, dependencies=[Dependency("provider", queue="celery", concurrency=bodies.SLOTS)])
+CALLS = {"base": ResilientTask, "dependency": "provider"}
+
+app.task(bodies.work, name="work", base=ResilientTask)
+app.task(bodies.poison, name="poison", base=ResilientTask)
+app.task(bodies.hang_once, name="hang_once", base=ResilientTask, time_limit=bodies.TIME_LIMIT)
+app.task(post, name="post", **CALLS)
+
+
+@app.task(name="charge", base=MutatingTask, dependency="provider", idempotency_key="{name}")
+def charge(name: str) -> None:
+    post(f"/{name}", name)
+
+
+@app.task(name="hook", partition="{tenant}", **CALLS)
+def hook(tenant: str) -> None:
+    post(f"/{tenant}", tenant)
+
+
+@signals.breaker_changed.connect
+def note_breaker(event: signals.Change, **_: Any) -> None:
+    bodies.ledger.write("breaker", state=event.state)
+
+
+def send(task: str, *args: Any, countdown: float | None = None) -> None:
+    app.tasks[task].apply_async(args, countdown=countdown)
+
+
+def worker() -> Process:
+    return Worker(__name__, concurrency=bodies.SLOTS, loglevel="WARNING")
+
+
+def pending(redis: Redis) -> bool:
+    store = [f"resilience:{{compare}}:{name}" for name in ("circuits", "releasing")]
+    return bool(redis.exists("celery", *store, *redis.keys("_resilience.held.*")))
+
+
+def dead(redis: Redis) -> int:
+    return DeadLetters(app).count()
+
+
+def junk(redis: Redis) -> None:
+    redis.lpush("celery", "junk")

@@ -1,0 +1,124 @@
+"""Submits a seeded mix of jobs at a steady pace, and books what each one owes.
+
+    python -m chaos.producer APP SEED JOBS SECONDS
+
+A task's id starts with the name of its effect, which is how a letter is traced to the provider.
+"""
+
+import sys
+import time
+from collections.abc import Callable
+from importlib import import_module
+from random import Random
+from secrets import token_hex
+from typing import Any
+
+from celery import chain, chord
+
+from harness import Ledger
+
+Owed = list[dict[str, Any]]
+MIX = {
+    "plain": 50,
+    "delayed": 9,
+    "hook": 8,
+    "charge": 8,
+    "duplicate": 3,
+    "refund": 8,
+    "order": 3,
+    "chain": 5,
+    "chord": 4,
+    "declined": 1,
+    "misconfigured": 1,
+}
+
+
+class Jobs:
+    """Each method submits one job of its kind, and returns the effects that it owes."""
+
+    def __init__(self, app: Any, random: Random) -> None:
+        self._app, self._random = app, random
+
+    def _task(self, task: str, name: str, *args: Any) -> Any:
+        return self._app.tasks[task].si(name, *args).set(task_id=f"{name}/{token_hex(4)}")
+
+    def plain(self, name: str) -> Owed:
+        self._task("send", name).delay()
+        return [{"name": name}]
+
+    def delayed(self, name: str) -> Owed:
+        countdown = self._random.uniform(0.5, 6)
+        due = time.time() + countdown
+        self._task("send", name).apply_async(countdown=countdown)
+        return [{"name": name, "not_before": due}]
+
+    def hook(self, name: str) -> Owed:
+        self._task("hook", name, self._random.randrange(20)).delay()
+        return [{"name": name}]
+
+    def charge(self, name: str) -> Owed:
+        self._task("charge", name).delay()
+        return [{"name": name, "once": True}]
+
+    def duplicate(self, name: str) -> Owed:
+        self.charge(name)
+        return self.charge(name)
+
+    def refund(self, name: str) -> Owed:
+        self._task("refund", name).delay()
+        return [{"name": name, "once": True}]
+
+    def order(self, name: str) -> Owed:
+        self._task("order", name).delay()
+        first = f"{name}.reserve"
+        return [{"name": first, "once": True}, {"name": name, "once": True, "after": [first]}]
+
+    def chain(self, name: str) -> Owed:
+        a, b, c = (f"{name}.{step}" for step in "abc")
+        chain(self._task("send", a), self._task("charge", b), self._task("send", c)).delay()
+        return [{"name": a}, {"name": b, "once": True, "after": [a]}, {"name": c, "after": [b]}]
+
+    def chord(self, name: str) -> Owed:
+        parts = [f"{name}.{part}" for part in "abc"]
+        joined = "+".join(parts)
+        body = self._app.tasks["join"].s().set(task_id=f"{joined}/{token_hex(4)}")
+        chord([self._task("part", part) for part in parts], body).delay()
+        return [*({"name": part} for part in parts), {"name": joined, "after": parts}]
+
+    def declined(self, name: str) -> Owed:
+        self._task("charge", name, "/declined").delay()
+        return [{"name": name, "refused": True}]
+
+    def misconfigured(self, name: str) -> Owed:
+        self._task("send", name, "/misconfigured").delay()
+        return [{"name": name}]
+
+
+def submit(job: Callable[[str], Owed], name: str) -> Owed:
+    """Try until it is accepted, as a caller does. A try that raised may have been sent too."""
+    failed = False
+    while True:
+        try:
+            owed = job(name)
+        except Exception as error:
+            print(f"{name} was not accepted: {error!r}")
+            failed = True
+            time.sleep(0.2)
+        else:
+            if failed:
+                owed[0].pop("not_before", None)  # an earlier try had an earlier due time
+            return owed
+
+
+def main(module: str, seed: str, count: str, seconds: str) -> None:
+    jobs, ledger = Jobs(import_module(module).app, Random(f"{seed} details")), Ledger()
+    kinds = Random(seed).choices(list(MIX), list(MIX.values()), k=int(count))
+    began = time.monotonic()
+    for number, kind in enumerate(kinds):
+        if (ahead := began + number * float(seconds) / len(kinds) - time.monotonic()) > 0.1:
+            time.sleep(ahead)
+        ledger.write("accepted", owes=submit(getattr(jobs, kind), f"{kind}-{number}"))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

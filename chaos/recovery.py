@@ -1,0 +1,32 @@
+"""What an operator does after the incident: settle each doubt with the provider, then replay.
+
+It reads the names of the provider's effects from stdin, and prints how many letters it found.
+"""
+
+import json
+import sys
+from collections import Counter
+from contextlib import suppress
+
+from celery_resilience import DeadLetters
+from celery_resilience.deadletters.errors import NoSuchLetter
+from chaos.shop.ours import app
+
+
+def main() -> None:
+    applied = set(json.load(sys.stdin))
+    letters = DeadLetters(app, by="chaos")
+    found = list(letters.list())
+    for letter in found:
+        for doubt in letter.doubts:
+            name = letter.args[0] + (".reserve" if doubt.step == "reserve" else "")
+            with suppress(NoSuchLetter):  # closed by its duplicate's success
+                letters.resolve(letter.id, applied=name in applied, step=doubt.step)
+    report = letters.replay(all=True, rate="500/s")
+    if report.stopped:
+        sys.exit(f"the replay stopped: {report.stopped}")
+    print(json.dumps(Counter(letter.reason for letter in found)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""One chaos run: jobs under faults, then recovery, then the checker's verdict."""
+
+import json
+import shutil
+import signal
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from chaos.checker import Books, Entry, Problem, check
+from chaos.faults import BRISK_GAP, LONG_FREEZE, Faults
+from chaos.rig import Rig
+from harness import wait_for
+
+OURS, PLAIN = "chaos.shop.ours", "chaos.shop.plain"
+JOBS_PER_SECOND = 300
+#: With no effect applied for this long, whatever is left is stuck.
+PATIENCE = 40
+
+
+@dataclass
+class Outcome:
+    jobs: int = 0
+    effects: int = 0
+    #: Effects of repeatable jobs that were applied again, which is allowed.
+    reruns: int = 0
+    faults: Counter[str] = field(default_factory=Counter)
+    letters: Counter[str] = field(default_factory=Counter)
+    problems: list[Problem] = field(default_factory=list)
+    seconds: float = 0
+
+
+def run(app: str, broker: str, seed: int, jobs: int, logs: Path | None = None) -> Outcome:
+    """With `logs`, that folder gets the logs, the faults' timeline and Redis's data."""
+    began, outcome = time.monotonic(), Outcome()
+    with Rig(app, broker) as rig:
+        faults = Faults(rig)
+        try:
+            _work_under_faults(rig, faults, seed, jobs)
+            outcome.problems += _roll_call(rig)
+            _settle(rig)
+            letters = _recover(rig, outcome) if app == OURS else []
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(lambda each: faults.shut_down(each, signal.SIGTERM), rig.workers))
+            books = Books(rig.ledger.read(), _effects(rig), letters, rig.keys(), rig.queued())
+        finally:
+            if logs:
+                _keep_evidence(rig, faults, logs)
+    outcome.problems += [Problem("worker", detail) for detail in faults.misbehaviour] + check(books)
+    outcome.jobs, outcome.faults = len(books.accepted), faults.struck
+    outcome.effects = len({effect["name"] for effect in books.effects})
+    outcome.reruns = len(books.effects) - outcome.effects
+    outcome.seconds = time.monotonic() - began
+    return outcome
+
+
+def _work_under_faults(rig: Rig, faults: Faults, seed: int, jobs: int) -> None:
+    rig.provider.fail("/declined", 402)
+    rig.provider.fail("/misconfigured", 403)
+    seconds = max(jobs / JOBS_PER_SECOND, LONG_FREEZE + BRISK_GAP)
+    producer = rig.produce(seed, jobs, seconds)
+    limit = time.monotonic() + max(seconds, 3 * jobs / JOBS_PER_SECOND)
+    faults.strike(seed, lambda: producer.alive and time.monotonic() < limit)
+    if producer.wait(60 + seconds):
+        raise RuntimeError(f"the producer failed: {producer.logs()[-2000:]}")
+    if rig.app == PLAIN:  # it has no letters to replay, so its retries get the repair
+        rig.provider.heal("/misconfigured")
+
+
+def _roll_call(rig: Rig) -> list[Problem]:
+    """Every worker still takes jobs."""
+    names = {worker.name.partition("@")[0] for worker in rig.workers}
+    rig.python("chaos.roll_call", rig.app, *names)
+
+    def absent() -> set[str]:
+        return names - {call.body for call in rig.provider.calls("/roll-call")}
+
+    with suppress(TimeoutError):
+        wait_for(lambda: not absent(), 60)
+    return [Problem("worker", f"{name} has stopped taking jobs") for name in absent()]
+
+
+def _settle(rig: Rig) -> None:
+    """Wait until no job is on its way, or none has got anywhere for a long time."""
+    effects, calls, progress, activity = 0, 0, time.monotonic(), time.monotonic()
+    # A plain worker keeps countdowns in its memory, where RabbitMQ does not show them.
+    quiet = 1.5 if rig.app == OURS else 7
+    while (now := time.monotonic()) < min(activity + quiet, progress + PATIENCE):
+        if effects < (effects := len(rig.provider.effects())):
+            progress = now
+        if calls < (calls := len(rig.provider.calls())) or rig.holds_jobs():
+            activity = now
+        time.sleep(0.1)
+
+
+def _recover(rig: Rig, outcome: Outcome) -> list[Entry]:
+    """Returns the letters that the replay left, and discards them."""
+    rig.provider.heal("/misconfigured")
+    applied = json.dumps([effect["name"] for effect in _effects(rig)])
+    try:
+        outcome.letters.update(json.loads(rig.python("chaos.recovery", input=applied)))
+    except RuntimeError as error:
+        outcome.problems.append(Problem("replay", str(error)))
+    _settle(rig)
+    letters = [json.loads(line) for line in rig.celery("dlq", "list", "--json").splitlines()]
+    with suppress(RuntimeError):  # the checker finds what it refused
+        rig.celery("dlq", "discard", "--all", "--yes")
+    return letters
+
+
+def _effects(rig: Rig) -> list[Entry]:
+    calls = (call for call in rig.provider.effects() if call.path != "/roll-call")
+    return [{"name": call.body, "time": call.time} for call in calls]
+
+
+def _keep_evidence(rig: Rig, faults: Faults, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, process in rig.processes.items():
+        (folder / f"{name}.log").write_text(process.logs())
+    (folder / "faults.log").write_text("\n".join(faults.timeline) + "\n")
+    calls = (json.dumps(vars(call)) + "\n" for call in rig.provider.calls())
+    (folder / "provider.jsonl").write_text("".join(calls))
+    shutil.copytree(rig.redis.directory, folder / "redis", dirs_exist_ok=True)

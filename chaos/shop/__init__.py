@@ -1,0 +1,1 @@
+"""The app of a chaos run, written twice: on this library, and on hardened plain Celery."""
