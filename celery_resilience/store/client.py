@@ -59,6 +59,9 @@ class Store:
     def _send(self, command: tuple[Any, ...]) -> Any:
         if self._kept is None:
             if isinstance(self.redis, RedisCluster):
-                return self.redis.execute_command(*command)
+                # While the slot moves, the keys are split between two nodes. A cluster then
+                # refuses a script that names two keys which do not exist, and runs any other.
+                verb, script, _, prefix, *rest = command
+                return self.redis.execute_command(verb, script, 2, prefix, f"{prefix}-", *rest)
             self._kept = KeptConnections(self.redis.connection_pool)
         return self._kept.call(command)
