@@ -4,13 +4,11 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
 
-from kombu.utils.url import maybe_sanitize_url
-
 from celery_resilience.errors import ConfigurationError
 from celery_resilience.policy.options import suggest
 from celery_resilience.settings import Dependency, Settings
 from celery_resilience.store.client import Store
-from celery_resilience.store.connect import SCHEMES, connect, is_redis_url
+from celery_resilience.store.connect import SCHEMES, address_of, connect, is_redis_url
 from celery_resilience.store.gate import Gate, gate_for
 from celery_resilience.store.link import Link
 from celery_resilience.store.results import ResultCodec
@@ -84,7 +82,7 @@ class Runtime:
         return Store(
             partial(connect, url, {**options, **self.settings.store_options}),
             prefix=f"{prefix}resilience:{{{self.namespace}}}:",
-            address=maybe_sanitize_url(url.split(";")[0].split("?")[0]),
+            address=address_of(url),
         )
 
     def _broker_as_store(self) -> tuple[str, dict[str, Any], str]:
@@ -104,6 +102,8 @@ class Runtime:
             "sentinel_kwargs": transport.get("sentinel_kwargs"),
             **(conf.broker_use_ssl if isinstance(conf.broker_use_ssl, dict) else {}),
         }
+        if url.startswith("rediss:") and "ssl_" not in url and not conf.broker_use_ssl:
+            options["ssl_cert_reqs"] = "none"  # the broker's own connection checks none either
         given = {name: value for name, value in options.items() if value is not None}
         return url, given, transport.get("global_keyprefix", "")
 

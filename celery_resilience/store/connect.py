@@ -1,9 +1,13 @@
 """Opens the Redis client that a store URL describes."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import redis
 from kombu.connection import Connection
+from kombu.utils.url import maybe_sanitize_url
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
@@ -36,10 +40,9 @@ def connect(url: str, options: dict[str, Any]) -> Any:
             "unix" + url.removeprefix(scheme).replace("virtual_host=", "db="), **options
         )
 
-    parse: Any = Connection
-    nodes = [parse(node.replace("+cluster://", "://")) for node in url.split(";")]
+    nodes = [_parse(node) for node in url.split(";")]
     first = nodes[0]
-    if first.ssl or any(name.startswith("ssl_") for name in options):
+    if scheme.startswith("rediss") or first.ssl or any(name.startswith("ssl_") for name in options):
         options = {"ssl": True, **(first.ssl if isinstance(first.ssl, dict) else {}), **options}
     options = {"username": first.userid, "password": first.password, **options}
     if first.credential_provider:
@@ -48,7 +51,7 @@ def connect(url: str, options: dict[str, Any]) -> Any:
         peers = [redis.cluster.ClusterNode(node.hostname, node.port or 6379) for node in nodes]
         return redis.RedisCluster(startup_nodes=peers, **options)
 
-    options["db"] = int((first.virtual_host or "").strip("/") or 0)
+    options["db"] = first.virtual_host
     if scheme != "sentinel":
         return redis.Redis(first.hostname or "localhost", first.port or 6379, **options)
     if not master_name:
@@ -59,3 +62,30 @@ def connect(url: str, options: dict[str, Any]) -> Any:
         sentinel_kwargs={**timeouts, "retry": options["retry"], **(sentinel_kwargs or {})},
     )
     return sentinels.master_for(master_name, **options)
+
+
+def address_of(url: str) -> str:
+    """Where the store is, without credentials."""
+    with _reading_url():
+        return str(maybe_sanitize_url(url.split(";")[0].split("?")[0]))
+
+
+def _parse(url: str) -> Any:
+    """Its `virtual_host` is the database's number."""
+    with _reading_url():
+        # Read as "redis", since for "rediss" kombu's default is to trust any certificate.
+        node: Any = Connection(re.sub(r"^[\w+]+://", "redis://", url.strip()))
+        node.virtual_host = int((node.virtual_host or "").strip("/") or 0)
+    return node
+
+
+@contextmanager
+def _reading_url() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError):
+        # The cause is left out, because it may quote part of a password.
+        raise ConfigurationError(
+            "cannot read the store's URL: the port and the database are numbers, ssl_cert_reqs is "
+            "required, optional or none, and a password is percent-encoded"
+        ) from None
