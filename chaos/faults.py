@@ -57,7 +57,9 @@ class Faults:
         for worker in self._rig.workers:
             self._revive(worker)
 
-    def _follow(self, track: Sequence[Fault], gap: float, random: Random, more: Callable[[], bool]) -> None:
+    def _follow(
+        self, track: Sequence[Fault], gap: float, random: Random, more: Callable[[], bool]
+    ) -> None:
         """The first round is brisk, so that a short run sees every fault."""
         first = True
         while first or more():

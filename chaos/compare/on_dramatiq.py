@@ -21,7 +21,7 @@ dramatiq.set_broker(broker)
 
 dramatiq.actor(bodies.work)
 dramatiq.actor(bodies.poison)
-dramatiq.actor(bodies.hang_once, time_limit=bodies.TIME_LIMIT * 1000)
+dramatiq.actor(time_limit=bodies.TIME_LIMIT * 1000)(bodies.hang_once)
 dramatiq.actor(post)
 
 

@@ -1,0 +1,106 @@
+"""A short chaos run, and the proof that its checker sees each kind of fault."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from chaos.checker import Books, Key, check
+from chaos.rig import ROOT
+from chaos.run import OURS, run
+
+STORE = "resilience:{shop}:"
+OWED = [
+    {"name": "mail"},
+    {"name": "later", "not_before": 5},
+    {"name": "charge", "once": True, "after": ["mail"]},
+    {"name": "declined", "refused": True},
+]
+SOUND = Books(
+    accepted=[{"owes": [effect]} for effect in OWED],
+    effects=[
+        {"name": "mail", "time": 1},
+        {"name": "charge", "time": 2},
+        {"name": "mail", "time": 3},
+        {"name": "later", "time": 6},
+    ],
+    letters=[{"task_id": "declined/1", "reason": "permanent"}],
+    keys={
+        f"{STORE}effect:1": Key(True, frozenset({"done", "result"})),
+        f"{STORE}stats:mail": Key(False),
+        "_kombu.binding.celery": Key(False),
+    },
+    queued={"mail": 0},
+)
+
+
+@pytest.mark.timeout(400)
+def test_no_job_is_lost_and_no_effect_repeated_under_every_fault(tmp_path):
+    outcome = run(OURS, "redis", seed=1, jobs=3000, logs=tmp_path)
+    assert outcome.problems == [], f"the logs are in {tmp_path}"
+    assert outcome.jobs == 3000 and len(outcome.faults) == 11
+    assert outcome.letters["bug"] and outcome.letters["permanent"]
+
+
+def kinds(**changes):
+    return [problem.kind for problem in check(replace(SOUND, **changes))]
+
+
+def effects(name, *times):
+    """The provider's ledger, with `name` applied at just these times."""
+    others = [effect for effect in SOUND.effects if effect["name"] != name]
+    return others + [{"name": name, "time": time} for time in times]
+
+
+def test_sound_books_pass():
+    assert kinds() == []
+
+
+@pytest.mark.parametrize(
+    ("name", "times", "found"),
+    [
+        ("later", [], ["lost"]),
+        ("mail", [], ["lost", "early"]),
+        ("charge", [2, 4], ["repeated"]),
+        ("charge", [0.5], ["early"]),
+        ("later", [4, 6], ["early"]),
+        ("stranger", [1], ["invented"]),
+    ],
+)
+def test_a_doctored_ledger_is_caught(name, times, found):
+    assert kinds(effects=effects(name, *times)) == found
+
+
+def test_a_refused_job_needs_its_letter_and_no_other_may_have_one():
+    assert kinds(letters=[]) == ["lost"]
+    left = [*SOUND.letters, {"task_id": "charge/1", "reason": "uncertain"}]
+    assert kinds(letters=left) == kinds(letters=left, effects=effects("charge")) == ["stuck"]
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "found"),
+    [
+        (f"{STORE}wait:retry:mail|", Key(False), "stuck"),
+        (f"{STORE}releasing", Key(False), "stuck"),
+        ("_resilience.held.1f", Key(False), "stuck"),
+        ("unacked", Key(False), "stuck"),
+        (f"{STORE}runs", Key(True), "left behind"),
+        (f"{STORE}running:hooks|3", Key(True), "left behind"),
+        (f"{STORE}effect:2", Key(True, frozenset({"owner"})), "left behind"),
+        (f"{STORE}effect:2", Key(False, frozenset({"done"})), "left behind"),
+        (f"{STORE}pins:2", Key(False), "left behind"),
+        ("_resilience.terms.1f", Key(False), "left behind"),
+    ],
+)
+def test_a_leftover_in_redis_is_caught(name, key, found):
+    assert kinds(keys={name: key}) == [found]
+
+
+def test_a_message_left_on_the_broker_is_caught():
+    assert kinds(queued={"mail": 1}) == ["stuck"]
+
+
+def test_the_checker_loads_nothing_of_the_library():
+    code = "import sys, chaos.checker; sys.exit(any('celery' in name for name in sys.modules))"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
