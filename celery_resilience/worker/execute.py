@@ -2,17 +2,23 @@
 
 from collections.abc import Callable
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any
 
-from billiard.einfo import ExceptionWithTraceback
+from billiard import einfo
 from celery import current_app
 from celery.app import trace
 from celery.exceptions import Reject
 
+from celery_resilience.errors import cause_chain
 from celery_resilience.tasks.job import Delivery, Job
 from celery_resilience.tasks.run import Run, current_run
 from celery_resilience.worker.aftermath import LivesOn
 from celery_resilience.worker.time_limits import time_guard
+
+# For each failure, billiard copies every frame's table of code positions. One copy will do.
+_copy_of = lru_cache(maxsize=1024)(lambda code, filename: einfo._Code(code))
+einfo._Frame.Code = staticmethod(lambda code: _copy_of(code, code.co_filename))
 
 
 class Ending(IntEnum):
@@ -59,6 +65,8 @@ def execute(
     finally:
         current_run.reset(outer)
 
+    if failed:
+        _break_cycles(error_of(report), run.settler.error)
     ending = Ending.FAILED if failed else Ending.SUCCEEDED
     if run.hand_back:
         ending, report = Ending.HAND_BACK, None
@@ -69,7 +77,14 @@ def execute(
 
 def error_of(report: Any) -> Any:
     error = getattr(report, "exception", None)
-    return error.exc if isinstance(error, ExceptionWithTraceback) else error
+    return error.exc if isinstance(error, einfo.ExceptionWithTraceback) else error
+
+
+def _break_cycles(*errors: BaseException | None) -> None:
+    """Each traceback holds frames that refer to its error, and so would wait for the collector."""
+    for error in errors:
+        for each in cause_chain(error) if isinstance(error, BaseException) else ():
+            each.__traceback__ = None
 
 
 def _is_needed(report: Any, wants_report: bool) -> bool:

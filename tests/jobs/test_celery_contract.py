@@ -3,6 +3,7 @@
 import inspect
 import weakref
 
+from billiard import einfo
 from celery import Celery
 from celery.app import trace
 from celery.concurrency.asynpool import AsynPool
@@ -72,6 +73,15 @@ def test_active_requests_timers_and_consumer_tags():
     timer.call_after(60, print).cancel()
     assert [scheduled.entry.canceled for scheduled in timer._queue] == [True]
     assert KombuConsumer(None)._active_tags == {}
+
+
+def test_billiard_copies_code_through_the_hook_that_we_cache():
+    assert "self.f_code = self.Code(frame.f_code)" in inspect.getsource(einfo._Frame)
+    assert einfo._Code(do_nothing.__code__).co_name == "do_nothing"
+
+
+def do_nothing():
+    pass
 
 
 def test_the_prefork_pool_dispatches_as_our_tuning_assumes():
