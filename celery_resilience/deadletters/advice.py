@@ -69,8 +69,9 @@ def _about_replay(letter: StoredLetter, job: Ready) -> list[str]:
 
 
 def _about_doubt(letter: StoredLetter, doubt: Doubt, now: float) -> str:
-    what = "The task's effect" if doubt.step is None else f"Step {doubt.step!r}"
-    ending = f"the job ended with {View(letter).mask(letter.code)}"
+    mask = View(letter).mask
+    what = "The task's effect" if doubt.step is None else f"Step {mask(doubt.step)!r}"
+    ending = f"the job ended with {mask(letter.code)}"
     if letter.code == Reason.UNCERTAIN:
         ending = "its worker died, or an earlier run with the same key failed"
     ago = format_duration(max(now - doubt.since, 0))

@@ -26,7 +26,6 @@ from celery_resilience.store.envelope import Envelope
 from celery_resilience.store.letter import Letter
 
 FORMAT = 1
-Time = Annotated[float, Field(ge=0, lt=10**10)]
 Id = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
 _HEAD = [field.name for field in dataclasses.fields(Envelope)][1:]
 
@@ -74,8 +73,8 @@ class _Effect(_Strict):
     by: Id | None = None
     step: str | None = Field(default=None, max_length=1000)
     #: In milliseconds.
-    doubt: int | None = Field(default=None, ge=0)
-    window: int = Field(default=0, ge=0)
+    doubt: int | None = Field(default=None, ge=0, lt=10**13)
+    window: int = Field(default=0, ge=0, lt=10**14)
     #: Set if it is done.
     result: _Bytes | None = None
 
@@ -83,18 +82,21 @@ class _Effect(_Strict):
 class _Line(_Strict):
     format: Literal[1]
     namespace: str
-    failed_at: Time
+    failed_at: float
     letter: Letter
-    events: list[tuple[Time, str, str, str]]
+    events: list[tuple[float, str, str, str]]
     effects: list[_Effect]
     message: _Message
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.letter.version != LETTER_FORMAT or not self.letter.id.isprintable():
-            raise ValueError("the letter's version or id is wrong")
-        if not self.letter.id:
-            raise ValueError("the letter has no id")
+        if self.letter.version != LETTER_FORMAT:
+            raise ValueError(f"it has version {self.letter.version}: upgrade to read it")
+        if not (self.letter.id and self.letter.id.isprintable()):
+            raise ValueError("its id is empty or not printable")
+        times = [self.failed_at, *(event[0] for event in self.events)]
+        if not all(0 <= at < 10**10 for at in (*times, *(run.at for run in self.letter.runs))):
+            raise ValueError("failed_at, and each event's and run's time, must be in Unix seconds")
         if self.letter.uncertain and not any(effect.doubt for effect in self.effects):
             raise ValueError("the letter is uncertain, but its effect is missing")
         return self
@@ -215,7 +217,7 @@ def _parse(line: str) -> _Line:
     fields = json.loads(line.encode())
     if not isinstance(fields, dict) or "format" not in fields:
         raise ValueError("it is not a letter as `dlq export` writes them, one on each line")
-    if fields["format"] != FORMAT:
+    if isinstance(fields["format"], int) and fields["format"] != FORMAT:
         raise ValueError(f"it is in format {fields['format']!r}, and this version reads {FORMAT}")
     return _Line.model_validate(fields)
 
@@ -226,7 +228,7 @@ def _explain(error: Exception) -> str:
         first = error.errors()[0]
         return f"{'.'.join(map(str, first['loc'])) or 'letter'}: {first['msg']}"
     if isinstance(error, json.JSONDecodeError):
-        return f"it is not one whole JSON object ({error.msg}, column {error.colno})"
+        return f"each line must be one whole JSON object ({error.msg}, column {error.colno})"
     return "it is not valid UTF-8" if isinstance(error, UnicodeError) else str(error)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from celery_resilience.deadletters.errors import DeadLetterError
 
 #: How long workers get to say which queues they consume.
-ANSWER_TIMEOUT = 3.0
+ANSWER_TIMEOUT = 5.0
 
 
 class _Answered(Exception):

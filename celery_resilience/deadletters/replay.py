@@ -15,6 +15,7 @@ from celery_resilience.deadletters.pacing import Failures, Pace
 from celery_resilience.deadletters.rows import BATCH, BATCH_BYTES, batches
 from celery_resilience.deadletters.sender import Ready, Sender
 from celery_resilience.errors import Kind
+from celery_resilience.policy.scrub import scrub
 from celery_resilience.units import format_duration
 
 _POLL_INTERVAL = 0.02
@@ -112,7 +113,7 @@ class Replay:
                 self._send_until(jobs, terms.limit)
                 self._drain(terms.timeout)
             except _Stop as stop:
-                self.report.stopped = str(stop)
+                self.report.stopped = scrub(str(stop))
                 give_up_at = time.monotonic() + _LAST_WAIT
                 while self._pending and time.monotonic() < give_up_at:
                     time.sleep(_POLL_INTERVAL)
@@ -212,7 +213,7 @@ class Replay:
             failed = revoked or not (new.kind == old.kind == Kind.DOMAIN and new.code == old.code)
             report.failed += failed
             report.declined += not failed
-            code = "(revoked or degraded)" if revoked else new.code
+            code = "(revoked or degraded)" if revoked else scrub(new.code)
             is_listed = code in report.codes or len(report.codes) < _MAX_CODES
             report.codes[code if is_listed else "(others)"] += 1
         else:

@@ -1,7 +1,6 @@
 """A letter as it stands in the store: its record, its message and what has been done to it."""
 
 import json
-import zlib
 from typing import Any, NamedTuple, Self
 
 from pydantic import Field, SkipValidation
@@ -10,7 +9,7 @@ from celery_resilience.deadletters.errors import DeadLetterError
 from celery_resilience.deadletters.payload import read_arguments
 from celery_resilience.deadletters.rows import Doubt, Row, time_of
 from celery_resilience.store.envelope import Envelope
-from celery_resilience.store.letter import Letter
+from celery_resilience.store.letter import Letter, unpack_record
 
 FORMAT = Letter.model_fields["version"].default
 
@@ -55,7 +54,7 @@ class StoredLetter(Letter):
 
 
 def read_record(row: Row) -> dict[str, Any]:
-    record: dict[str, Any] = json.loads(zlib.decompress(row.record))
+    record: dict[str, Any] = unpack_record(row.record)
     if record["version"] != FORMAT:
         raise DeadLetterError(
             f"letter {row.id} is stored in format {record['version']}: upgrade to read it"

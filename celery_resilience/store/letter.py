@@ -12,6 +12,22 @@ from celery_resilience.errors import Kind, Reason
 from celery_resilience.policy.fingerprint import digest
 from celery_resilience.policy.history import FailedRun
 
+# Text that most records contain. Compressing against it saves a fifth of a letter's memory.
+# Stored records cannot be read without it, so it must never change.
+_DICTIONARY = (
+    rb"\nDuring handling of the above exception, another exception occurred:\n"
+    rb"\nThe above exception was the direct cause of the following exception:\n"
+    rb'"transient","reason":"exhausted" "domain","reason":"permanent" TimeoutError ConnectionError '
+    rb"/celery_resilience/tasks/ /usr/local/lib/python3.11/site-packages/requests/ http_ response "
+    rb'{"version":1,"id":"","task":"","task_id":"","correlation_id":"","dependency":null,'
+    rb'"partition":"","kind":"programmer","reason":"bug","code":"","causes":["Error: "],'
+    rb'"traceback":"Traceback (most recent call last):\n  File \"/.py\", line 1, in \n    raise '
+    rb"\n    result = func(*args, **kwargs)\n    return self.\n           ^^^^^^^^^^^^^^^^^^^^^^^"
+    rb'\n","place":"","attempts":1,"runs":[{"at":1,"kind":"","code":"","error":"",'
+    rb'"worker":"celery@","duration":0.0}],"release":null,"has_canvas":false,"chord":null,'
+    rb'"parameters":["_id"],"sensitive":[],"uncertain":false}'
+)
+
 
 class Letter(BaseModel):
     model_config = ConfigDict(defer_build=True)
@@ -67,7 +83,13 @@ class Letter(BaseModel):
             "has_canvas": self.has_canvas,
             "chord": self.chord or "",
         }
-        return fields, zlib.compress(self.model_dump_json().encode(), 1)
+        packer = zlib.compressobj(zdict=_DICTIONARY)
+        return fields, packer.compress(self.model_dump_json().encode()) + packer.flush()
+
+
+def unpack_record(record: bytes) -> Any:
+    """The fields that `Letter.to_store` packed."""
+    return json.loads(zlib.decompressobj(zdict=_DICTIONARY).decompress(record))
 
 
 @lru_cache(maxsize=256)

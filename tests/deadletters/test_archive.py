@@ -90,12 +90,13 @@ def test_a_bad_line_is_named_and_nothing_changes(idle, letters):
         return json.dumps(first | fields).encode()
 
     cases = {
-        LINES[0][:-20].encode(): "not one whole JSON object",
+        LINES[0][:-20].encode(): "one whole JSON object",
         b"[]": "not a letter",
         b'{"id": "from dlq list"}': "not a letter",
         b"[" * 100_000: "recursion",
         UNESCAPED.encode("latin-1"): "not valid UTF-8",
         changed(format=2): "format 2",
+        changed(failed_at=1_700_000_000_000): "Unix seconds",
         changed(failed_at="yesterday"): "failed_at",
         changed(letter=first["letter"] | {"kind": "odd"}): "letter.kind",
         changed(letter=first["letter"] | {"uncertain": True}): "its effect is missing",
@@ -121,3 +122,10 @@ def test_of_two_copies_of_a_letter_the_later_failure_wins(letters):
     letters.import_(io.BytesIO(data.encode()))
     (letter,) = letters.list()
     assert (letter.failed_at, letter.uncertain) == (later["failed_at"], True)
+
+
+def test_letters_can_be_moved_out_of_a_full_store(idle, letters):
+    letters.import_(io.BytesIO(EXPORT.encode()))
+    idle.app.resilience.store.redis.config_set("maxmemory", 1)
+    assert letters.export(io.BytesIO()) == sum(g.count for g in letters.summary()) == len(LINES)
+    assert letters.discard(all=True).discarded == len(LINES) - letters.count(uncertain=True) > 0
