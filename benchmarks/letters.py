@@ -21,7 +21,7 @@ from celery_resilience.deadletters.stored import StoredLetter
 from harness import Project, Provider, RedisServer, wait_for
 
 SIZES = (100_000, 1_000_000)
-GROUPS, PARTITIONS, RUNS = 40, 1000, 5
+GROUPS, PARTITIONS, RUNS = 40, 997, 5
 #: The share of the letters that the replay sends.
 REPLAYED = 0.2
 SOURCE = """
@@ -111,7 +111,7 @@ def add_copies(project: Project, model: StoredLetter, count: int) -> None:
             letter.id = token_hex(10)
             letter.task_id = letter.correlation_id = str(uuid4())
             letter.code = f"code_{n % GROUPS if n % 3 == 0 else 0}"
-            letter.partition = f"tenant-{n // 7 % PARTITIONS}"
+            letter.partition = f"tenant-{n % PARTITIONS}"
             fields, record = letter.to_store()
             failed_at = round((now - 6 * 3600 * (1 - n / count)) * 1000)
             entries.append({"fields": fields, "failed_at": failed_at, "events": "", "effects": []})
