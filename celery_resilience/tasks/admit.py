@@ -166,7 +166,9 @@ class Admission:
             raise Interrupt(None) from None
 
         if verdict == b"done":
-            return bytes(details[0])
+            result, pinned = details  # by an earlier run, whose message may not say so
+            self.tracked |= bool(pinned)
+            return bytes(result)
         if verdict != b"run":
             raise self._refusal(verdict.decode(), effect, details)
         probe, repeatable_for, prior_doubt = details

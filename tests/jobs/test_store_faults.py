@@ -191,3 +191,18 @@ def test_a_waiting_job_that_was_evicted_does_not_stop_the_others(project, ledger
     redis.delete(redis.keys("*:job:*")[0])
     pause(project, "resting", paused=False)
     ledger.wait("rest", count=2)
+
+
+def test_a_key_that_finished_during_an_outage_still_expires(project, ledger, proxy):
+    app = write(project, SOURCE)
+    project.worker()
+    midway = app.charge.delay("midway")
+    wait_for(lambda: project.provider.calls("/midway"))
+    proxy.refuse()
+    ledger.write("go on")
+    wait_for(lambda: project.redis.client().info("commandstats")["cmdstat_lpush"]["calls"] > 1)
+    proxy.restore()
+    midway.get(timeout=30)
+    redis = project.redis.client()
+    (key,) = redis.keys("resilience:*:effect:*")
+    assert redis.ttl(key) > 0 and not redis.keys("resilience:*:pins:*")

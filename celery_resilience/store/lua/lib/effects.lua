@@ -77,7 +77,7 @@ local function obstacle(want, job, found)
   if found.done then
     -- A job that is replayed with corrected arguments keeps the steps that it has finished.
     local same = found.print == want.print or (want.is_step and mine)
-    return same and {'done', found.result} or {'conflict'}
+    return same and {'done', found.result, call('EXISTS', P .. 'effects:' .. job)} or {'conflict'}
   end
   if runs.alive(found.owner, mine and SHORT_LEASE or RUN_LEASE)
     or (found.job and found.job ~= job and waiting.has_line(found.job)) then
