@@ -1,0 +1,102 @@
+"""Records what this release stores, for later releases to open.
+
+When a format changes, add a fixture beside the old ones, which must go on passing:
+
+    python -m tests.stores.formats tests/stores/fixtures/store-2.json
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from harness import Project, RedisServer, wait_for
+from tests.apps import pause, waiting, write
+
+SOURCE = """
+    use_backend()
+    CENTURY = 100 * 365 * 86400
+    install(app, namespace="shop", policy=RetryPolicy(deadline=CENTURY),
+            dependencies=[Dependency("api", queue="celery")])
+
+    @app.task(name="order", base=ResilientTask, bind=True, dependency="api")
+    def order(self, details):
+        reserved = self.step("reserve", lambda: note("reserved") and {"seat": 7})
+        if os.environ.get("RECORDING"):
+            raise TransientError("busy", retry_after=5)
+        ledger.write("ordered", details=details, reserved=reserved, attempt=self.attempt.number)
+
+    @app.task(name="charge", base=MutatingTask, idempotency_key="{order}")
+    def charge(order, details):
+        ledger.write("charged", order=order)
+        if order == "in doubt":
+            raise ConnectionResetError
+        return {"receipt": 12}
+
+    @app.task(name="refund", base=MutatingTask, bind=True, idempotency_key="{order}",
+              provider_dedupes=CENTURY, max_retries=0)
+    def refund(self, order, details):
+        ledger.write("refunded", key=self.attempt.key)
+        if os.environ.get("RECORDING"):
+            raise ConnectionResetError
+"""
+DETAILS = {"cents": 1250, "rate": 0.2, "name": "Zoë", "tags": [None, True]}
+PREFIX = "resilience:{shop}:"
+#: These are made again within moments, except the letters, which have fixtures of their own.
+_LEFT_OUT = ("letter", "stats", "batch:", "budget:", "heartbeat", "workers")
+
+
+def dump(client):
+    """Latin-1 carries the bytes."""
+    keys = {}
+    for key in sorted(client.scan_iter(f"{PREFIX}*")):
+        if not (name := key.removeprefix(PREFIX)).startswith(_LEFT_OUT):
+            read = {
+                "hash": client.hgetall,
+                "set": lambda key: sorted(client.smembers(key)),
+                "zset": lambda key: dict(client.zrange(key, 0, -1, withscores=True)),
+            }
+            keys[name] = {(kind := client.type(key)): read[kind](key)}
+    return keys
+
+
+def load(client, keys):
+    for name, stored in keys.items():
+        ((kind, value),) = stored.items()
+        if kind == "hash":
+            client.hset(PREFIX + name, mapping=value)
+        elif kind == "set":
+            client.sadd(PREFIX + name, *value)
+        else:
+            client.zadd(PREFIX + name, value)
+
+
+def latin_client(server):
+    return server.client(encoding="latin-1", decode_responses=True)
+
+
+def record(project, server):
+    app = write(project, SOURCE)
+    worker = project.worker(env={"RECORDING": "1"})
+    for result in (
+        app.charge.delay("paid", DETAILS),
+        app.charge.delay("in doubt", DETAILS),
+        app.refund.delay("in doubt", DETAILS),
+    ):
+        result.get(timeout=30, propagate=False)
+    app.order.delay(DETAILS).forget()
+    wait_for(lambda: waiting(project, "api"))
+    pause(project, "api")
+    worker.stop()
+    (refund,) = project.ledger.read("refunded")
+    return {"provider_key": refund["key"], "keys": dump(latin_client(server))}
+
+
+if __name__ == "__main__":
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        RedisServer() as server,
+        Project(Path(directory), broker_url=server.url) as project,
+        open(sys.argv[1], "x") as file,
+    ):
+        print(json.dumps(record(project, server), indent=1), file=file)
