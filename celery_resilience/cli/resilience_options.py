@@ -1,5 +1,6 @@
 """Options and tables that several `resilience` commands share."""
 
+import re
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,14 @@ def _not_blank(context: click.Context, parameter: click.Parameter, value: str | 
     if value is not None and not value.strip():
         raise click.BadParameter("it is empty")
     return value
+
+
+def read_host(context: click.Context, parameter: click.Parameter, value: str) -> str:
+    """Refuses an empty one, which would mean every interface."""
+    host = value.strip().strip("[]")
+    if not re.fullmatch(r"[\w:%-]{1,63}(\.[\w:%-]{1,63})*", host, re.ASCII):
+        raise click.BadParameter("give an address or a host name, such as 0.0.0.0")
+    return host
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

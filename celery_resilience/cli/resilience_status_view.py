@@ -1,6 +1,7 @@
 """Draws what `resilience status` has read. It fits 80 columns."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -22,12 +23,19 @@ _BAD = ("retried", "degraded", "dead_lettered")
 def render(found: Status | PartitionStatus) -> RenderableType:
     if isinstance(found, PartitionStatus):
         return _partition(found)
+    found = replace(found, circuits=list(filter(_is_worth_a_row, found.circuits)) or found.circuits)
     parts: list[RenderableType] = [_flow(found)]
     if found.circuits:
         parts += ["", _outcomes(found)]
     if notes := list(_notes(found)):
         parts += ["", *notes]
     return Group(*parts)
+
+
+def _is_worth_a_row(circuit: CircuitStatus) -> bool:
+    """An app may have hundreds of tasks without a dependency, most of them idle."""
+    is_active = any(map(any, circuit.recent.values())) or circuit.breaker != "closed"
+    return circuit.kind == "dependency" or circuit.holds_anything or is_active
 
 
 def _flow(found: Status) -> Table:
@@ -50,7 +58,7 @@ def _flow(found: Status) -> Table:
 
 
 def _outcomes(found: Status) -> Table:
-    figures = ("Error budget",)
+    figures = ("Letters", "Error budget")
     lines = (f"Answered, {RECENT_MINUTES}m", f"Failed, {RECENT_MINUTES}m")
     rows = table("Name", *figures, *lines, numbers=figures)
     for column in rows.columns[-2:]:
@@ -63,6 +71,7 @@ def _outcomes(found: Status) -> Table:
         bars = sparkline(good + bad)  # on one scale
         rows.add_row(
             circuit.name,
+            _letters(circuit),
             _error_budget(circuit),
             styled(bars[: len(good)], "green"),
             styled(bars[len(good) :], "red" if any(bad) else "dim"),
@@ -81,6 +90,9 @@ def _notes(found: Status) -> Iterator[Text]:
             yield styled(
                 f"{name} has {count_of(count, 'paused partition')}: {named}{more}", "yellow"
             )
+        if uncertain := circuit.dead_letters.uncertain:
+            letters = count_of(uncertain, "letter")
+            yield styled(f"{name} has {letters} with an effect in doubt: see `dlq list`.", "red")
         if circuit.waiting_partitions:
             partitions = count_of(circuit.waiting_partitions, "partition")
             yield styled(f"{name} has waiting jobs in {partitions}.")
@@ -110,6 +122,14 @@ def _breaker(found: CircuitStatus | PartitionStatus) -> Text:
     if found.breaker == "open":
         return styled(f"open ({_age(found.probe_in)})", "red")
     return styled("half-open", "yellow") if found.breaker == "half_open" else styled(found.breaker)
+
+
+def _letters(circuit: CircuitStatus) -> Text:
+    letters = circuit.dead_letters
+    if not letters.count:
+        return styled(0)
+    only_declines = letters.count == circuit.dead_letters_by_kind["domain"].count
+    return styled(f"{letters.count:,} ({_age(letters.oldest)})", "" if only_declines else "red")
 
 
 def _error_budget(circuit: CircuitStatus) -> Text:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from celery_resilience.cli.resilience_options import json_option
+from celery_resilience.cli.resilience_options import json_option, read_host
 from celery_resilience.cli.terminal import current_app, failure, note, plain, print_json
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ def _worker_options(command: Callable[..., None]) -> Callable[..., None]:
     host = click.option(
         "--health-host",
         default="127.0.0.1",
+        callback=read_host,
         envvar="CELERY_RESILIENCE_HEALTH_HOST",
         show_default=True,
         help="The address of the health port.",

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,20 +62,25 @@ def read_overview(store: Store) -> Overview:
 
 
 def read_depths(app: Any, queues: Iterable[str]) -> dict[str, int]:
-    """The jobs that are ready in each queue. Asks once, and never waits long."""
+    """The jobs that are ready in each queue."""
+    with open_broker(app) as connection:
+        return {name: queue_depth(connection, app.amqp.queues[name].name) for name in queues}
+
+
+@contextmanager
+def open_broker(app: Any) -> Iterator[Any]:
+    """A connection that tries each address once, and never waits long."""
     timeouts = ("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout")
-    options = dict.fromkeys(timeouts, BROKER_TIMEOUT)
-    connection = app.connection_for_read(transport_options=options)
+    connection = app.connection_for_read(transport_options=dict.fromkeys(timeouts, BROKER_TIMEOUT))
     try:
         with connection:
-            connection.ensure_connection(
-                max_retries=len(connection.alt), interval_start=0, interval_step=0
+            others = max(len(connection.alt) - 1, 0)
+            yield connection.ensure_connection(
+                max_retries=others, interval_start=0, interval_step=0
             )
-            return {name: queue_depth(connection, app.amqp.queues[name].name) for name in queues}
     except (OperationalError, *connection.connection_errors, *connection.channel_errors) as error:
-        raise BrokerUnavailable(
-            f"cannot use the broker at {connection.as_uri()}: {error}"
-        ) from error
+        text = f"cannot use the broker at {connection.as_uri()}: {error}"
+        raise BrokerUnavailable(text) from error
 
 
 def _pairs(flat: list[bytes]) -> Iterator[tuple[bytes, bytes]]:

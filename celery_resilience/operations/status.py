@@ -1,14 +1,20 @@
 """The state of every bulkhead, at a cost that does not grow with the backlog."""
 
 import json
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
+from celery_resilience.deadletters.api import DeadLetters
+from celery_resilience.deadletters.summary import Group
+from celery_resilience.errors import Kind
 from celery_resilience.operations import error_budget
-from celery_resilience.operations.bulkheads import bulkheads_of, queue_label
+from celery_resilience.operations.bulkheads import bulkheads_of, plans_of, queue_label
 from celery_resilience.operations.error_budget import OUTCOMES, ErrorBudget
 from celery_resilience.operations.fleet import (
     BrokerUnavailable,
+    Overview,
     Worker,
     read_depths,
     read_overview,
@@ -18,6 +24,22 @@ from celery_resilience.runtime import Runtime, runtime_of
 
 RECENT_MINUTES = 15
 NAMED_PARTITIONS = 20
+
+
+@dataclass(frozen=True)
+class LetterCount:
+    count: int
+    uncertain: int
+    #: The age of the oldest, in seconds.
+    oldest: float | None
+
+    @classmethod
+    def of(cls, groups: Sequence[Group], now: float) -> Self:
+        return cls(
+            sum(group.count for group in groups),
+            sum(group.uncertain for group in groups),
+            max((round(max(now - group.first_seen, 0), 3) for group in groups), default=None),
+        )
 
 
 @dataclass(frozen=True)
@@ -40,10 +62,17 @@ class CircuitStatus:
     breaker: str
     probe_in: float | None
     budget_left: int
+    dead_letters: LetterCount
+    dead_letters_by_kind: dict[str, LetterCount]
     error_budget: ErrorBudget | None
     totals: dict[str, int]
     #: For each outcome, a count a minute, oldest first.
     recent: dict[str, list[int]]
+
+    @property
+    def holds_anything(self) -> bool:
+        paused = self.paused_for is not None or self.paused_partitions
+        return bool(self.waiting or self.dead_letters.count or paused)
 
 
 @dataclass(frozen=True)
@@ -80,6 +109,7 @@ class StatusReader:
     def __init__(self, app: Any, only: str | None = None) -> None:
         """`only` names a dependency, or a task that has none."""
         self._app, self._runtime, self._only = app, runtime_of(app), only
+        self._tasks = {plan.name for plan in plans_of(app) if not plan.dependency}
         self._bulkheads = [
             bulkhead
             for bulkhead in bulkheads_of(app)
@@ -98,14 +128,19 @@ class StatusReader:
             served = [dependency.name for dependency in bulkhead.dependencies]
             slots = sum(worker.concurrency for worker in workers)
             queues[name] = QueueStatus(name, served, len(workers), slots, depths.get(name))
-        known = dict.fromkeys([*self._runtime.dependencies, *sorted(overview.circuits)])
-        names = [self._only] if self._only else list(known)
-        circuits = [self._circuit(name, queues, overview.pauses.get(name, {})) for name in names]
+        letters = defaultdict(list)
+        for group in DeadLetters(self._app).summary():
+            letters[group.dependency or group.task].append(group)
+        known = [*self._runtime.dependencies, *sorted({*self._tasks, *overview.circuits, *letters})]
+        names = [self._only] if self._only else dict.fromkeys(known)
+        circuits = [self._circuit(name, overview, queues, letters[name]) for name in names]
+        circuits = [c for c in circuits if c.kind != "unknown" or c.holds_anything]
         return Status(overview.now, circuits, list(queues.values()), overview.workers, broker_error)
 
     def _circuit(
-        self, name: str, queues: dict[str, QueueStatus], pauses: dict[str, float]
+        self, name: str, overview: Overview, queues: dict[str, QueueStatus], letters: list[Group]
     ) -> CircuitStatus:
+        pauses = overview.pauses.get(name, {})
         dependency = self._runtime.dependencies.get(name)
         queue = queues[queue_label(self._app, dependency.queue)] if dependency else None
         slo = dependency.slo if dependency else None
@@ -129,6 +164,11 @@ class StatusReader:
             breaker=found["breaker"],
             probe_in=_seconds(found.get("probe_in")),
             budget_left=found["budget_left"],
+            dead_letters=LetterCount.of(letters, overview.now),
+            dead_letters_by_kind={
+                kind.value: LetterCount.of([g for g in letters if g.kind == kind], overview.now)
+                for kind in Kind
+            },
             error_budget=ErrorBudget.of(slo, by_minute, by_hour) if slo else None,
             totals=dict.fromkeys(OUTCOMES, 0) | _counts(found["totals"]),
             recent={

@@ -64,7 +64,11 @@ def local_workers(namespace: str) -> Iterator[LocalWorker]:
 
 def _find(prefix: str) -> Iterator[LocalWorker]:
     """Also clears away what killed workers have left."""
-    for directory in sorted(Path(tempfile.gettempdir()).glob(f"{prefix}*")):
+    try:
+        temporary = Path(tempfile.gettempdir())
+    except FileNotFoundError:
+        return  # nowhere is writable, as each worker has logged
+    for directory in sorted(temporary.glob(f"{prefix}*")):
         # It may be another user's, or its worker may be starting or ending.
         with suppress(OSError, ValueError, TypeError):
             worker = LocalWorker(directory, **json.loads((directory / "card").read_bytes()))

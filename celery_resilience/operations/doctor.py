@@ -1,0 +1,90 @@
+"""Checks the live set-up: who consumes what, and on which pools."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from celery_resilience.operations import doctor_redis, doctor_settings
+from celery_resilience.operations.bulkheads import Bulkhead, bulkheads_of, plans_of
+from celery_resilience.operations.effective import queue_of
+from celery_resilience.operations.findings import Finding
+from celery_resilience.operations.fleet import (
+    BrokerUnavailable,
+    Overview,
+    open_broker,
+    read_depths,
+    read_overview,
+)
+from celery_resilience.runtime import runtime_of
+from celery_resilience.tasks.plan import Plan
+from celery_resilience.worker.time_limits import SHORTCOMINGS
+
+
+def examine(app: Any) -> list[Finding]:
+    """Errors first."""
+    bulkheads, store = bulkheads_of(app), runtime_of(app).store
+    overview, depths = read_overview(store), {}
+    findings = list(doctor_redis.check_store(store))
+    try:
+        depths = read_depths(app, [bulkhead.queue for bulkhead in bulkheads])
+        with open_broker(app) as connection:
+            findings += doctor_redis.check_broker(connection, store)
+    except BrokerUnavailable as error:
+        findings.append(Finding("error", "broker_down", str(error), "Check broker_url."))
+    findings += _check_workers(bulkheads, overview, depths)
+    findings += doctor_settings.check_app(app, bulkheads)
+    for plan in plans_of(app):
+        queue = queue_of(app, plan)
+        workers = overview.workers_of(queue)
+        # A worker's own limits count only where the task and its dependency set none.
+        for limits in {(w.soft_time_limit, w.time_limit) for w in workers} or {(None, None)}:
+            findings += doctor_settings.check_task(app, plan, queue, plan.time_limits(limits))
+        findings += _check_pools(plan, queue, overview)
+    return sorted(set(findings))
+
+
+def _check_workers(
+    bulkheads: list[Bulkhead], overview: Overview, depths: dict[str, int]
+) -> Iterator[Finding]:
+    for bulkhead in bulkheads:
+        queue, depth = bulkhead.queue, depths.get(bulkhead.queue)
+        if not overview.workers_of(queue) and (bulkhead.dependencies or depth):
+            yield Finding(
+                "error",
+                "no_worker",
+                f"No worker consumes the queue {queue}"
+                + (f" ({depth:,} queued)." if depth else "."),
+                f"Run `resilience worker {queue}`, or `resilience workers` for every queue.",
+            )
+    walled = {bulkhead.queue for bulkhead in bulkheads if bulkhead.dependencies}
+    known = {bulkhead.queue for bulkhead in bulkheads}
+    for worker in overview.workers:
+        queues = [queue for queue in worker.queues if queue in known]
+        if len(queues) > 1 and walled.intersection(queues):
+            yield Finding(
+                "warning",
+                "shared_worker",
+                f"One worker consumes {', '.join(queues)}, so a slow dependency can fill it.",
+                "Give each bulkhead its own with `resilience worker NAME` or `resilience workers`.",
+            )
+
+
+def _check_pools(plan: Plan, queue: str, overview: Overview) -> Iterator[Finding]:
+    for worker in overview.workers_of(queue):
+        limited = any(plan.time_limits((worker.soft_time_limit, worker.time_limit)))
+        if limited and worker.pool in SHORTCOMINGS:
+            yield Finding(
+                "warning",
+                "timeout_not_enforced",
+                f"{queue} runs on the {worker.pool} pool, where {SHORTCOMINGS[worker.pool]}.",
+                "Give each call a timeout below self.attempt.time_left, or use the prefork pool.",
+            )
+        if plan.partition and plan.dependency:
+            slots = sum(each.concurrency for each in overview.workers_of(queue))
+            slots = min(slots, plan.dependency.max_in_flight or slots)
+            if plan.dependency.partition_slots >= slots:
+                yield Finding(
+                    "warning",
+                    "partition_fills_bulkhead",
+                    f"One partition of {plan.circuit} may take all of its slots ({slots}).",
+                    "Lower per_partition, or raise the concurrency.",
+                )

@@ -1,0 +1,135 @@
+"""The settings that are in effect, once every default and override is applied."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from celery_resilience.operations.bulkheads import bulkheads_by_name, plans_of, queue_label
+from celery_resilience.policy.retry import RetryPolicy
+from celery_resilience.runtime import runtime_of
+from celery_resilience.settings import Dependency
+from celery_resilience.tasks.plan import Plan
+from celery_resilience.units import format_duration
+from celery_resilience.worker.steps import routed_queue
+
+
+@dataclass(frozen=True)
+class TaskPlan:
+    name: str
+    dependency: str | None
+    queue: str
+    mutating: bool
+    keyed: bool
+    partitioned: bool
+    provider_dedupes: float | None
+    soft_time_limit: float | None
+    time_limit: float | None
+    policy: dict[str, Any]
+    when_down: str
+
+
+@dataclass(frozen=True)
+class DependencyPlan:
+    name: str
+    criticality: str
+    queue: str
+    #: Of one `resilience worker`. None is Celery's default, the number of CPUs.
+    concurrency: int | str | None
+    max_in_flight: int | None
+    per_partition: int
+    rate: float | None
+    max_backlog: int | None
+    slo: float | None
+    breaker: dict[str, Any] | None
+    budget: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class AppPlan:
+    dependencies: list[DependencyPlan]
+    tasks: list[TaskPlan]
+    #: What each task without a dependency has under its own name.
+    default_breaker: dict[str, Any]
+    default_budget: dict[str, Any]
+    global_budget: dict[str, Any]
+
+
+def plan_app(app: Any) -> AppPlan:
+    settings, bulkheads, default = runtime_of(app).settings, bulkheads_by_name(app), Dependency("_")
+    assert default.effective_breaker
+    dependencies = [
+        DependencyPlan(
+            name=d.name,
+            criticality=d.criticality,
+            queue=d.queue,
+            concurrency=bulkheads[d.name].concurrency or app.conf.worker_concurrency or None,
+            max_in_flight=d.max_in_flight,
+            per_partition=d.partition_slots,
+            rate=d.rate,
+            max_backlog=d.max_backlog,
+            slo=d.slo,
+            breaker=d.effective_breaker.model_dump() if d.effective_breaker else None,
+            budget=d.budget.model_dump(),
+        )
+        for d in settings.dependencies
+    ]
+    return AppPlan(
+        dependencies,
+        [_plan_task(app, plan) for plan in plans_of(app)],
+        default.effective_breaker.model_dump(),
+        default.budget.model_dump(),
+        settings.budget.model_dump(),
+    )
+
+
+def queue_of(app: Any, plan: Plan) -> str:
+    usual = plan.dependency.queue if plan.dependency else app.conf.task_default_queue
+    queue = routed_queue(app, plan.task) or usual
+    # A route may name only an exchange, and that is no queue to create.
+    return queue_label(app, queue) if queue in app.amqp.queues else queue
+
+
+def longest_retrying(policy: RetryPolicy, time_limit: float | None) -> float:
+    """From a job's first failure to the start of its last attempt, at most. It may be infinite."""
+    deadline = policy.deadline or float("inf")
+    if policy.max_attempts is None:
+        return deadline
+    retries = policy.max_attempts - 1
+    growing = min(retries, 64)
+    delays = sum(map(policy.ceiling, range(growing))) + (retries - growing) * policy.cap
+    return min(deadline, delays + max(retries - 1, 0) * (time_limit or 0))
+
+
+def _plan_task(app: Any, plan: Plan) -> TaskPlan:
+    soft, hard = plan.time_limits()
+    return TaskPlan(
+        name=plan.name,
+        dependency=plan.dependency_name,
+        queue=queue_of(app, plan),
+        mutating=plan.guarded,
+        keyed=plan.key is not None,
+        partitioned=plan.partition is not None,
+        provider_dedupes=plan.provider_dedupes,
+        soft_time_limit=soft,
+        time_limit=hard,
+        policy=plan.policy.model_dump(),
+        when_down=_when_down(plan),
+    )
+
+
+def _when_down(plan: Plan) -> str:
+    has_breaker, deadline = "breaker" in plan.gate, plan.policy.deadline
+    breaker = "its partition's breaker" if plan.partition else "the breaker"
+    if plan.fallback:
+        name = getattr(plan.fallback, "__name__", None) or repr(plan.fallback)
+        when = f"while {breaker} is open, or " if has_breaker else ""
+        return f"ends with its fallback, {name}, {when}when its retries run out"
+    if not has_breaker:
+        text = "retries as the budget allows; a dead letter when its retries run out"
+    else:
+        limit = f"a dead letter after {format_duration(deadline)}" if deadline else "no deadline"
+        text = f"waits while {breaker} is open; {limit}"
+    if not plan.guarded:
+        return text
+    window = plan.provider_dedupes
+    repeated = f"repeated for {format_duration(window)}, then " if window else ""
+    return f"{text}. A call that may have taken effect is {repeated}held as uncertain"
