@@ -17,6 +17,7 @@ from harness import Worker
 Fault = Callable[[Random], None]
 #: Longer than the 20 s for which a silent worker keeps its jobs.
 LONG_FREEZE = 23
+PATHS = ("/mail", "/charge", "/refund", "/hook")
 BRISK_GAP = 4
 SHUTDOWN_LIMIT = 60
 #: What a request contains, for the replies that are worth losing.
@@ -54,6 +55,8 @@ class Faults:
             ]
         for track in running:
             track.result()
+        for path in PATHS:
+            self._rig.provider.heal(path)
         for worker in self._rig.workers:
             self._revive(worker)
 
@@ -161,7 +164,7 @@ class Faults:
             proxy.drop_next_reply(b"argsrepr")
 
     def provider_outage(self, random: Random) -> None:
-        paths = random.sample(["/mail", "/charge", "/refund", "/hook"], 3)
+        paths = random.sample(PATHS, 3)
         for path in paths:
             self._rig.provider.fail(path, 503)
         time.sleep(random.uniform(1, 4))
@@ -169,5 +172,5 @@ class Faults:
             self._rig.provider.heal(path)
 
     def provider_drops_replies(self, random: Random) -> None:
-        for path in ("/charge", "/refund", "/mail"):
+        for path in PATHS:
             self._rig.provider.drop(path, times=random.randint(1, 4), after_applying=True)

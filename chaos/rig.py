@@ -71,8 +71,9 @@ class Rig:
         return self._cleanup.enter_context(producer)
 
     def python(self, module: str, *args: str, input: str = "") -> str:
-        """Run a module to its end, and return what it printed."""
-        command, env = [sys.executable, "-m", module, *args], child_env(self.env)
+        """Run a module to its end, past the proxies, and return what it printed."""
+        direct = {"STORE_URL": self.redis.url, "BROKER_URL": (self.rabbit or self.redis).url}
+        command, env = [sys.executable, "-m", module, *args], child_env(self.env | direct)
         done = subprocess.run(
             command, env=env, input=input, capture_output=True, text=True, timeout=600
         )
