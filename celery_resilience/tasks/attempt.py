@@ -12,11 +12,11 @@ from uuid import uuid4
 from celery_resilience.errors import ProgrammerError
 from celery_resilience.policy.fingerprint import digest
 from celery_resilience.tasks.admit import Effect
+from celery_resilience.tasks.body import Body
 from celery_resilience.tasks.effects import (
     call_as_step,
     current_step,
     key_effect,
-    repeated_step,
     run_step,
     step_effect,
 )
@@ -86,7 +86,7 @@ class Attempt:
     def __init__(self, task: Any) -> None:
         self._task = task
         self._run = run_of(task)
-        self._call: Run | _DirectCall = self._run or self._direct_call()
+        self._call: Body | _DirectCall = self._run.body if self._run else self._direct_call()
 
     @property
     def number(self) -> int:
@@ -122,11 +122,12 @@ class Attempt:
         call = self._call
         scope = call.key.id if call.key else self._job_id()
         effect = step_effect(scope, call.fingerprint, name, window)
-        if self._run:
-            return run_step(self._run, effect, name, fn)
         if name in call.step_names:
-            raise repeated_step(name)
+            text = f"step {name!r} was used twice in one attempt: give each a name of its own"
+            raise ProgrammerError("repeated_step", text)
         call.step_names.add(name)
+        if self._run:
+            return run_step(self._task.plan, self._run.admission, effect, fn)
         return call_as_step(effect, fn)
 
     def _direct_call(self) -> _DirectCall:
@@ -136,4 +137,4 @@ class Attempt:
         return _DirectCall(self._task, request.args or (), request.kwargs or {})
 
     def _job_id(self) -> str:
-        return self._call.job.id if isinstance(self._call, Run) else self._call.id
+        return self._run.job.id if self._run else self._direct_call().id

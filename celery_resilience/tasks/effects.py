@@ -3,17 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from traceback import walk_tb
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
+
+from celery.exceptions import Retry
 
 from celery_resilience.classifiers import classify
-from celery_resilience.errors import ProgrammerError
+from celery_resilience.errors import DomainError, TransientError
 from celery_resilience.policy.describe import clip
 from celery_resilience.policy.fingerprint import digest
-from celery_resilience.tasks.admit import Effect
+from celery_resilience.tasks.admit import Admission, Effect
 from celery_resilience.tasks.plan import Plan
-
-if TYPE_CHECKING:
-    from celery_resilience.tasks.run import Run
 
 T = TypeVar("T")
 current_step: ContextVar[Effect | None] = ContextVar("current_step", default=None)
@@ -38,23 +37,20 @@ def step_effect(scope: str, fingerprint: str, name: str, window: float | None) -
     return Effect(digest([scope, name]), fingerprint, label, True, window, True, shown)
 
 
-def run_step(run: "Run", step: Effect, name: str, call: Callable[[], T]) -> T:
-    if name in run.step_names:
-        raise repeated_step(name)
-    run.step_names.add(name)
-    results = run.plan.runtime.results
-    stored = run.admission.claim_step(step)
+def run_step(plan: Plan, admission: Admission, step: Effect, call: Callable[[], T]) -> T:
+    results = plan.runtime.results
+    stored = admission.claim_step(step)
     if stored is not None:
         return results.decode(stored)  # type: ignore[no-any-return]
     try:
         result = call_as_step(step, call)
     except Exception as error:
         # A step is one call, so that what is known about the call holds for the whole effect.
-        refused = classify(error, run.plan.classifiers).applied is False
-        cleared = refused or run.rules_out_effect(error)
-        run.admission.end_step(step, "not_applied" if cleared else "unknown")
+        refused = classify(error, plan.classifiers).applied is False
+        cleared = refused or rules_out_effect(plan.task, error)
+        admission.end_step(step, "not_applied" if cleared else "unknown")
         raise
-    run.admission.end_step(step, "done", results.encode(result))
+    admission.end_step(step, "done", results.encode(result))
     return result
 
 
@@ -66,9 +62,13 @@ def call_as_step(step: Effect, call: Callable[[], T]) -> T:
         current_step.reset(token)
 
 
-def repeated_step(name: str) -> ProgrammerError:
-    text = f"step {name!r} was used twice in one attempt: give each effect a name of its own"
-    return ProgrammerError("repeated_step", text)
+def rules_out_effect(task: Any, error: BaseException) -> bool:
+    """Whether the code itself says that nothing was applied."""
+    if isinstance(error, Retry) and error.exc is not None:
+        error = error.exc
+    if isinstance(error, TransientError) and error.applied is False:
+        return True
+    return isinstance(error, (DomainError, task.throws or ()))
 
 
 def never_started(error: BaseException) -> bool:

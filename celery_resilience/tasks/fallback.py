@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from celery_resilience.errors import StoreUnavailable
 from celery_resilience.policy.fingerprint import digest
 from celery_resilience.store.gate import milliseconds
+from celery_resilience.tasks.plan import Plan
 from celery_resilience.units import Duration, to_seconds
-
-if TYPE_CHECKING:
-    from celery_resilience.tasks.run import Run
 
 _NO_DEFAULT: Any = object()
 
@@ -33,16 +31,19 @@ class LastGood:
     def __repr__(self) -> str:
         return f"last_good({self.max_age:g} s)"
 
-    def remember(self, run: "Run", result: Any) -> None:
-        stored = run.plan.runtime.results.encode(result)
+    def remember(self, plan: Plan, fingerprint: str, result: Any) -> None:
+        stored = plan.runtime.results.encode(result)
         if stored or result is None:
             with suppress(StoreUnavailable):  # the job has succeeded all the same
-                arguments = {"call": _call_id(run), "max_age": max(milliseconds(self.max_age), 1)}
-                run.plan.link.call("last_good", arguments, stored)
+                arguments = {
+                    "call": digest([plan.name, fingerprint]),
+                    "max_age": max(milliseconds(self.max_age), 1),
+                }
+                plan.link.call("last_good", arguments, stored)
 
-    def serve(self, run: "Run") -> Any:
-        stored = run.plan.link.call("last_good", {"call": _call_id(run)})
-        return run.plan.runtime.results.decode(stored) if isinstance(stored, bytes) else self()
+    def serve(self, plan: Plan, fingerprint: str) -> Any:
+        stored = plan.link.call("last_good", {"call": digest([plan.name, fingerprint])})
+        return plan.runtime.results.decode(stored) if isinstance(stored, bytes) else self()
 
 
 def last_good(max_age: Duration, *, default: Any = _NO_DEFAULT) -> Callable[..., Any]:
@@ -52,7 +53,3 @@ def last_good(max_age: Duration, *, default: Any = _NO_DEFAULT) -> Callable[...,
     letter, as it would without a fallback.
     """
     return LastGood(to_seconds(max_age), default)
-
-
-def _call_id(run: "Run") -> str:
-    return digest([run.plan.name, run.fingerprint])

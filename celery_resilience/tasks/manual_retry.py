@@ -15,7 +15,8 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import serialization
 
 from celery_resilience.store.envelope import Envelope
-from celery_resilience.tasks.run import RequestedRetry, Run
+from celery_resilience.tasks.judge import RequestedRetry
+from celery_resilience.tasks.run import Run
 
 #: What Celery's `retry` passes to `signature_from_request`, and other callers do not.
 RETRY_OPTIONS = frozenset({"countdown", "eta", "retries"})
@@ -35,15 +36,17 @@ def observe_retry(run: Run, retry: Callable[[], Any], exc: BaseException | None)
         if isinstance(error, celery.MaxRetriesExceededError) and error is not exc:
             # Celery's own text quotes the arguments.
             error.args = (f"Can't retry {run.plan.name}[{run.job.task_id}]",)
-        run.last_straw = error
+        run.judge.last_straw = error
         raise
     _note_signal(run, signal, exc)
     return signal
 
 
 def _note_signal(run: Run, signal: Any, exc: BaseException | None) -> None:
-    if run.requested_retry and isinstance(signal, celery.Retry):
-        run.requested_retry = RequestedRetry(signal, exc or signal.exc, run.requested_retry.delay)
+    if run.judge.requested_retry and isinstance(signal, celery.Retry):
+        run.judge.requested_retry = RequestedRetry(
+            signal, exc or signal.exc, run.judge.requested_retry.delay
+        )
 
 
 def request_retry(run: Run, signature: Any, new_arguments: bool, options: dict[str, Any]) -> None:
@@ -55,11 +58,11 @@ def request_retry(run: Run, signature: Any, new_arguments: bool, options: dict[s
     # Celery sends the arguments as the body has left them. A key or step is bound to those sent.
     if new_arguments or not run.settler.pins:
         envelope = _with_arguments(run, envelope, signature, options)
-    if new_arguments and _fingerprint(run, envelope) != run.fingerprint:
+    if new_arguments and _fingerprint(run, envelope) != run.body.fingerprint:
         # With other arguments the provider would see another key.
         run.admission.doubts = dict.fromkeys(run.admission.doubts, 0)
     run.job.envelope = envelope
-    run.requested_retry = RequestedRetry(celery.Retry(when=countdown), None, float(countdown))
+    run.judge.requested_retry = RequestedRetry(celery.Retry(when=countdown), None, float(countdown))
 
 
 def _fingerprint(run: Run, envelope: Envelope) -> str:

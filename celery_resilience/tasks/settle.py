@@ -95,7 +95,7 @@ class Settler:
             )
         )
 
-    def carry_out(self, decision: Retry | Wait | DeadLetter, *, may_degrade: bool = True) -> bool:
+    def carry_out(self, decision: Retry | Wait | DeadLetter, may_degrade: bool = True) -> bool:
         """False if another copy of the job carries on, so that this one is simply dropped."""
         if isinstance(decision, DeadLetter):
             return self._bury(decision.reason)
@@ -109,7 +109,7 @@ class Settler:
             self._report(signals.job_waiting, "waited", why=why, delay=decision.delay)
         return True
 
-    def succeed(self, *, tracked: bool, duplicate: bool = False) -> None:
+    def succeed(self, tracked: bool, duplicate: bool) -> None:
         if tracked:
             self.end("done")
         elif not (duplicate or self.gate["partition"]):
@@ -119,7 +119,7 @@ class Settler:
         else:
             self._report(signals.job_succeeded, "succeeded")
 
-    def degrade(self, why: str, *, tracked: bool) -> None:
+    def degrade(self, tracked: bool, why: str) -> None:
         if tracked or self.outcome:
             self.end("drop")
         self._report(signals.job_degraded, "degraded", why=why)

@@ -66,14 +66,14 @@ def _around_before_start(lookup: Lookup, method: Any) -> Callable[..., Any]:
 
 def _around_run(lookup: Lookup, method: Any) -> Callable[..., Any]:
     def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (current := _own_run(self)) and current.awaits_body:
-            return current.call_body(lookup(self), args, kwargs)
+        if (current := _own_run(self)) and current.body.is_awaited:
+            return current.body.call(lookup(self), args, kwargs)
         with direct_call(self, args, kwargs):
             return lookup(self)(*args, **kwargs)
 
     async def run_async(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (current := _own_run(self)) and current.awaits_body:
-            return await current.await_body(lookup(self), args, kwargs)
+        if (current := _own_run(self)) and current.body.is_awaited:
+            return await current.body.call_async(lookup(self), args, kwargs)
         with direct_call(self, args, kwargs):
             return await lookup(self)(*args, **kwargs)
 

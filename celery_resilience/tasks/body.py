@@ -1,0 +1,123 @@
+"""The call of a task's `run` in a job: it is admitted first, and its key is ended after."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from inspect import isawaitable
+from typing import Any
+
+from celery_resilience.tasks.admit import Admission, Effect
+from celery_resilience.tasks.effects import key_effect, never_started, rules_out_effect
+from celery_resilience.tasks.fallback import LastGood
+from celery_resilience.tasks.settle import Settler
+
+_NO_ANSWER = object()
+
+
+class Body:
+    #: A call of the task's `run` would be the job's body, and not a call that the body makes.
+    is_awaited = False
+    #: The fallback stands in for the body, or has already been tried.
+    degrading = False
+    duplicate = False
+    key: Effect | None = None
+    #: On the monotonic clock. None while the dependency has not been called.
+    started: float | None = None
+    _fingerprint = ""
+
+    def __init__(self, settler: Settler, admission: Admission) -> None:
+        self._settler, self._admission = settler, admission
+        self._plan, self._job = settler.plan, settler.job
+        self.step_names: set[str] = set()
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the arguments as they were sent, which the body may since have changed."""
+        if not self._fingerprint:
+            assert self._plan.parameters is not None
+            job, touched = self._job, self.started is not None
+            sent = job.decode()[:2] if touched else (job.args, job.kwargs)
+            self._fingerprint = self._plan.parameters.fingerprint(*sent)
+        return self._fingerprint
+
+    def call(self, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The arguments are as any base class has rewritten them."""
+        if (answer := self._answer_in_its_place(args, kwargs)) is not _NO_ANSWER:
+            return answer
+        try:
+            result = run(*args, **kwargs)
+        except BaseException as error:
+            self._raised(error)
+            raise
+        return self._returned(result)
+
+    async def call_async(
+        self, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """`call` for a coroutine function, which a base class runs on an event loop."""
+        if (answer := self._answer_in_its_place(args, kwargs)) is not _NO_ANSWER:
+            return await answer if isawaitable(answer) else answer
+        try:
+            result = await run(*args, **kwargs)
+        except BaseException as error:
+            self._raised(error)
+            raise
+        return self._returned(result)
+
+    def note_job_failed(self) -> None:
+        """A body that returned is not done after all: a base class may have rolled it back."""
+        ending = self._settler.key_ending
+        if self.key and ending:
+            status = "not_applied" if ending["status"] == "not_applied" else "unknown"
+            self._end_key(status)
+            self._admission.note_ending(self.key, status)
+
+    def _answer_in_its_place(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """A fallback's result, or a finished key's. With neither, the body is cleared to run."""
+        plan = self._plan
+        if self.degrading and plan.fallback:
+            self.is_awaited = False
+            if isinstance(plan.fallback, LastGood):
+                return plan.fallback.serve(plan, self.fingerprint)
+            return plan.fallback(*args, **kwargs)
+        if self.started is None:
+            if plan.partition:
+                self._settler.enter_partition(plan.partition.text(args, kwargs))
+            if plan.key:
+                plan.check_call(*args, **kwargs)  # a wrong call must not leave doubt
+                self.key = key_effect(plan, args, kwargs, self.fingerprint)
+            stored = self._admission.enter(self.key)
+            if stored is not None:
+                self.duplicate = True
+                return plan.runtime.results.decode(stored)
+            self.started = time.monotonic()
+        elif self.key and self.key.guarded:
+            self._refuse_second_call(self.key)
+
+        self._end_key("unknown")
+        self.is_awaited = False
+        return _NO_ANSWER
+
+    def _refuse_second_call(self, key: Effect) -> None:
+        """A base class may call `run` again, as a retry of its own."""
+        ending = self._settler.key_ending
+        repeatable = time.time() < self._admission.doubts.get(key.id, 0)
+        if ending and ending["status"] != "not_applied" and not repeatable:
+            raise key.in_doubt()
+
+    def _raised(self, error: BaseException) -> None:
+        self.is_awaited = True
+        if self.key and (rules_out_effect(self._plan.task, error) or never_started(error)):
+            self._end_key("not_applied")
+
+    def _returned(self, result: Any) -> Any:
+        plan, self.is_awaited = self._plan, True
+        if self.key:
+            self._settler.key_result = plan.runtime.results.encode(result)
+            self._end_key("done")
+        if isinstance(plan.fallback, LastGood):
+            plan.fallback.remember(plan, self.fingerprint, result)
+        return result
+
+    def _end_key(self, status: str) -> None:
+        if self.key:
+            self._settler.key_ending = self.key.ending(status)
