@@ -219,7 +219,8 @@ def celery_worker(project: LocalProject, celery_setup_app: Celery) -> CeleryTest
 
 
 def pytest_configure() -> None:
-    for name in CELERY_OVERRIDES:
+    # readline exports COLUMNS to xdist's processes, where it would cut the commands' output.
+    for name in (*CELERY_OVERRIDES, "COLUMNS"):
         os.environ.pop(name, None)
 
 

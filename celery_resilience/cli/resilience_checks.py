@@ -12,10 +12,10 @@ from celery_resilience.cli.terminal import (
     current_app,
     failure,
     note,
-    plain,
     print_json,
     styled,
 )
+from celery_resilience.policy.text import plain
 
 
 @click.command()

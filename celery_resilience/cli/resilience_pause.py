@@ -3,7 +3,8 @@
 import click
 
 from celery_resilience.cli.resilience_options import partition_option
-from celery_resilience.cli.terminal import current_app, plain
+from celery_resilience.cli.terminal import current_app
+from celery_resilience.policy.text import plain
 
 
 @click.command()

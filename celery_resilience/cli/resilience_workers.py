@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from celery_resilience.cli.resilience_options import json_option, read_host
-from celery_resilience.cli.terminal import current_app, failure, note, plain, print_json
+from celery_resilience.cli.terminal import current_app, failure, note, print_json
+from celery_resilience.policy.text import plain
 
 if TYPE_CHECKING:
     from celery_resilience.operations.bulkheads import Bulkhead

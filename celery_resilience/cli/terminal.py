@@ -1,9 +1,9 @@
 """What the commands share: safe output, small formats, and errors as one line."""
 
+import io
 import json
 import math
 import os
-import re
 import sys
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from celery_resilience.policy.text import plain
+
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.text import Text
 
-# Control codes, line separators, what reorders text on screen, and what UTF-8 cannot encode.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _BARS = "▁▂▃▄▅▆▇█"
 #: In a pipe nothing is cut or folded, so that grep sees whole lines.
 _PIPE_WIDTH = 10_000
@@ -31,6 +31,8 @@ class AppGroup(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         from celery_resilience.errors import ConfigurationError, StoreUnavailable
 
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
         try:
             try:
                 return super().invoke(ctx)
@@ -65,12 +67,6 @@ def current_app(*, with_tasks: bool = False) -> Any:
     if with_tasks:
         app.loader.import_default_modules()
     return app
-
-
-def plain(value: object, *, multiline: bool = False) -> str:
-    """`value` as text that a terminal only shows: control codes are spelt out."""
-    kept = "\n\t" if multiline else ""
-    return _UNPRINTABLE.sub(lambda m: m[0] if m[0] in kept else ascii(m[0])[1:-1], str(value))
 
 
 def styled(value: object, style: str = "") -> "Text":

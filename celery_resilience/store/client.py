@@ -43,6 +43,9 @@ class Store:
                 result, changes = self._evaluate(script, encoded, blobs)
             except (exceptions.ConnectionError, exceptions.TimeoutError):
                 result, changes = self._evaluate(script, encoded, blobs)
+        except exceptions.MovedError:
+            problem = "it is a node of a cluster, so start its URL with redis+cluster://"
+            raise StoreUnavailable(f"cannot use the store at {self.address}: {problem}") from None
         except _ERRORS as error:
             raise StoreUnavailable(f"cannot use the store at {self.address}: {error}") from error
         for what, *fields in changes:

@@ -14,6 +14,7 @@ from celery_resilience import signals
 from celery_resilience.policy.describe import place_of
 from celery_resilience.policy.redact import MASK, Redactor, scrub
 from celery_resilience.policy.scrub import is_secret, normalize
+from celery_resilience.policy.text import indented, plain
 from celery_resilience.signals import JobEvent
 from celery_resilience.tasks.run import Run, current_run
 from celery_resilience.telemetry.context import (
@@ -24,7 +25,6 @@ from celery_resilience.telemetry.context import (
     redactor_of_event,
 )
 from celery_resilience.telemetry.logs import jobs
-from celery_resilience.telemetry.text import indented, one_line
 from celery_resilience.telemetry.verdict import verdict_on
 
 # These log the exception of a hook, a rule or a receiver, which may quote the job's arguments.
@@ -99,14 +99,14 @@ def _mask(record: LogRecord, redactor: Redactor) -> None:
     if data is record.args and isinstance(data, dict):
         for name in ("exc", "return_value"):
             if name in data:
-                data[name] = one_line(redactor.text(data[name]))
+                data[name] = plain(redactor.text(data[name]))
         if "traceback" in data:
             data["traceback"] = redactor.text(data["traceback"])
         run = current_run.get()
         _mask_call(data, run.plan.task if run else current_task)
     else:
         first, _, rest = redactor.text(record.getMessage()).rstrip("\n").partition("\n")
-        record.msg, record.args = one_line(first) + (rest and f"\n{indented(rest)}"), ()
+        record.msg, record.args = plain(first) + (rest and f"\n{indented(rest)}"), ()
     if record.exc_info and record.exc_info[0]:
         text = data.get("traceback") if isinstance(data, dict) else None
         text = text or redactor.text("".join(format_exception(*record.exc_info)))
@@ -126,11 +126,11 @@ def _from_consumer(record: LogRecord) -> bool:
 def _mask_call(data: dict[str, Any], task: Any) -> None:
     """Celery gives the arguments as a text that is cut short, so it is masked whole or not."""
     for name in ("id", "name"):
-        data[name] = one_line(str(data[name]))
+        data[name] = plain(str(data[name]))
     if "args" in data:
         given = data["args"], data["kwargs"]
         secret = task is None or _may_hold_secret(task, f"{given[0]} {given[1]}")
-        data["args"], data["kwargs"] = (MASK if secret else one_line(str(part)) for part in given)
+        data["args"], data["kwargs"] = (MASK if secret else plain(str(part)) for part in given)
 
 
 def _may_hold_secret(task: Any, text: str) -> bool:
@@ -149,7 +149,7 @@ def _from_request(record: LogRecord) -> bool:
         about_letter = any(part is event.error or part == event.task_id for part in record.args)
         if about_letter and _we_are_heard():
             return False
-    record.args = tuple(one_line(part) if isinstance(part, str) else part for part in record.args)
+    record.args = tuple(plain(part) if isinstance(part, str) else part for part in record.args)
     return True
 
 
@@ -160,7 +160,7 @@ def _from_backend(record: LogRecord) -> bool:
             member = _FAILED_MEMBER.match(str(error))
             if member and (current_run.get() or _has_letter(member[1])):
                 record.msg, record.exc_info = CHORD_FAILED, None
-                record.args = (one_line(str(chord)), one_line(member[1]))
+                record.args = (plain(str(chord)), plain(member[1]))
                 return True
     return _during_a_job(record)
 

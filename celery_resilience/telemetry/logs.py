@@ -12,9 +12,9 @@ from celery_resilience.errors import Kind, cause_chain
 from celery_resilience.policy.decide import Why
 from celery_resilience.policy.describe import clip, summarize
 from celery_resilience.policy.redact import scrub
+from celery_resilience.policy.text import indented, plain
 from celery_resilience.signals import Change, JobEvent
 from celery_resilience.telemetry.context import is_ours, redactor_of_event, trace_id
-from celery_resilience.telemetry.text import indented, one_line
 
 jobs = logging.getLogger("celery_resilience.jobs")
 state = logging.getLogger("celery_resilience.state")
@@ -110,7 +110,7 @@ def _log(level: int, decision: str, what: str, task: Any, event: JobEvent) -> No
         clean = redactor_of_event(task, event).text
         code = _field(clean(failure.code))
         told = letter.causes if letter else map(summarize, cause_chain(event.error))
-        causes = [one_line(clean(cause)) for cause in told]
+        causes = [plain(clean(cause)) for cause in told]
         # A plain task keeps Celery's own traceback.
         if letter and letter.kind is not Kind.DOMAIN and (task is None or is_ours(task)):
             traceback = indented(clean(letter.traceback)) if letter.place else None
@@ -143,7 +143,7 @@ def _changed(signal: Any, event: Change, **_: Any) -> None:
     level, text = _CHANGES[subject, event.state]
     if state.isEnabledFor(level):
         name, partition = _field(event.name), _field(event.partition)
-        detail = one_line(scrub(event.detail))
+        detail = plain(scrub(event.detail))
         message = text.format(f"{name}/{partition}" if partition else name)
         fields = {
             "change": subject,
@@ -173,4 +173,4 @@ def _emit(
 def _field(text: str) -> str:
     if len(text) <= _MAX_FIELD_LENGTH and text.isprintable():
         return text
-    return one_line(clip(text, _MAX_FIELD_LENGTH))
+    return plain(clip(text, _MAX_FIELD_LENGTH))

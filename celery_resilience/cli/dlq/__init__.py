@@ -5,7 +5,8 @@ from typing import Any
 import click
 
 from celery_resilience.cli.dlq import change, read, replay, transfer
-from celery_resilience.cli.terminal import AppGroup, failure, plain
+from celery_resilience.cli.terminal import AppGroup, failure
+from celery_resilience.policy.text import plain
 
 
 class _Group(AppGroup):

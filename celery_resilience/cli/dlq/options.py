@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from celery_resilience.cli.dlq.layout import print_prose
-from celery_resilience.cli.terminal import count_of, current_app, note, plain, print_json
+from celery_resilience.cli.terminal import count_of, current_app, note, print_json
+from celery_resilience.policy.text import plain
 
 if TYPE_CHECKING:
     from celery_resilience.deadletters.api import DeadLetters

@@ -12,7 +12,6 @@ from celery_resilience.cli.terminal import (
     count_of,
     format_age,
     format_time,
-    plain,
     sparkline,
     styled,
 )
@@ -21,6 +20,7 @@ from celery_resilience.deadletters.rows import batches
 from celery_resilience.deadletters.summary import Group
 from celery_resilience.deadletters.view import View
 from celery_resilience.errors import Kind
+from celery_resilience.policy.text import plain
 
 _SECTIONS = {
     Kind.PROGRAMMER: ("Bugs", "bold red"),
