@@ -3,6 +3,7 @@
 import heapq
 import select
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from celery.concurrency.asynpool import SCHED_STRATEGY_FAIR
 
@@ -15,6 +16,24 @@ def tune(pool: Any, hub: Any) -> None:
     # Celery often looks for a dead process an instant too soon, and then not for 5 s.
     hub.call_repeatedly(_SWEEP_INTERVAL, pool.maintain_pool)
     hub.call_soon(_replace_tick, pool._pool, hub)  # once the pool has registered too
+    _keep_partial_reads(pool._pool._result_handler)
+
+
+def _keep_partial_reads(results: Any) -> None:
+    """A reconnect drops the reader of a half-read result, and its process is never heard again."""
+    if "_recv_message" in vars(results):
+        return
+    begin = results._recv_message
+    readers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+    def resume_or_begin(add_reader: Any, fd: int, callback: Any) -> Any:
+        process = results.fileno_to_outq[fd]
+        reader = readers.get(process)
+        if reader is None or not reader.gi_suspended:
+            reader = readers[process] = begin(add_reader, fd, callback)
+        return reader
+
+    results._recv_message = resume_or_begin
 
 
 def _replace_tick(processes: Any, hub: Any) -> None:

@@ -1,0 +1,42 @@
+"""A reconnect to the broker costs a prefork worker none of its processes."""
+
+from tests.apps import write
+
+SOURCE = """
+    import struct
+    from billiard.connection import Connection
+
+    install(app)
+
+    @app.task(base=ResilientTask)
+    def report_in_two_halves():
+        whole = Connection._send_bytes
+
+        def halves(pipe, message):
+            Connection._send_bytes = whole
+            pipe._send(struct.pack("!i", len(message)))
+            ledger.write("half sent")
+            until("go on")
+            pipe._send(message)
+
+        Connection._send_bytes = halves
+
+    @app.task(base=ResilientTask)
+    def work():
+        ledger.write("work")
+"""
+
+
+def test_a_result_that_was_half_read_at_a_reconnect_is_finished(project, ledger):
+    app = write(project, SOURCE)
+    worker = project.worker(concurrency=1)
+    app.report_in_two_halves.delay()
+    ledger.wait("half sent")
+    assert project.app.control.ping(limit=1, timeout=30)  # so its loop has read that half
+
+    project.redis.client().client_kill_filter(_type="normal")
+    worker.wait_for_log("Connection to broker lost")
+    ledger.write("go on")
+    app.work.delay()
+    ledger.wait("work", timeout=20)
+    assert worker.stop() == 0
