@@ -67,7 +67,8 @@ def _check_effects(books: Books) -> Iterator[Problem]:
         times = applied.get(name)
         if not times:
             if name not in lettered:
-                yield Problem("lost", f"{name} was not applied, and has no letter")
+                kind = "unrecorded" if effect.get("refused") else "lost"
+                yield Problem(kind, f"{name} was not applied, and has no letter")
             continue
         if effect.get("once") and len(times) > 1:
             yield Problem("repeated", f"{name} was applied {len(times)} times")

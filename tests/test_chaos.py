@@ -73,7 +73,7 @@ def test_a_doctored_ledger_is_caught(name, times, found):
 
 
 def test_a_refused_job_needs_its_letter_and_no_other_may_have_one():
-    assert kinds(letters=[]) == ["lost"]
+    assert kinds(letters=[]) == ["unrecorded"]
     left = [*SOUND.letters, {"task_id": "charge/1", "reason": "uncertain"}]
     assert kinds(letters=left) == kinds(letters=left, effects=effects("charge")) == ["stuck"]
 
