@@ -25,6 +25,8 @@ class History(BaseModel):
     version: int
     #: The job's id in the store, which is also the id of its letter.
     job: str = ""
+    #: The task id of its message. A task that forwards its headers must not pass its history on.
+    task_id: str | None = None
     #: Tells this message from stale copies of the job. Each wait gives a new one.
     line: str = ""
     #: The replay that sent the job, if one did.
@@ -50,6 +52,8 @@ class History(BaseModel):
 
     # Set by the scheduler when it releases the job.
     due: float | None = None
+    #: The circuit and partition that it waited in.
+    lane: tuple[str, str] | None = None
     probe: bool = False
     overdue: bool = False
 

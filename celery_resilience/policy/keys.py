@@ -13,6 +13,7 @@ from celery_resilience.policy.options import suggest
 MAX_PARTITION_LENGTH = 200
 _FIELD = re.compile(r"(\w+)((?:\.\w+|\[[^\]]+\])*)")
 _STEP = re.compile(r"\.(\w+)|\[([^\]]+)\]")
+_FORMATTER = Formatter()
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
@@ -49,7 +50,7 @@ class Selector:
         self._option = option
         self._parameters = parameters
         self._call = None if isinstance(source, str) else source
-        self._parts = list(Formatter().parse(source)) if isinstance(source, str) else []
+        self._parts = list(_FORMATTER.parse(source)) if isinstance(source, str) else []
         self._paths = [self._read_path(part[1]) for part in self._parts if part[1] is not None]
         if not self._call and not self._paths:
             raise ValueError(
@@ -59,15 +60,13 @@ class Selector:
 
     def key(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """Each field stays apart, so that "{a}-{b}" tells ("1-2", "3") from ("1", "2-3")."""
-        values = [canonical(value) for value in self._values(args, kwargs)]
-        # An id is the same id as a number or as text.
-        return [str(value) if type(value) is int else value for value in values]
+        return [_ids_as_text(canonical(value)) for value in self._values(args, kwargs)]
 
     def text(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         values = iter(self._values(args, kwargs))
         text = "".join(
-            literal + ("" if field is None else format(next(values), spec or ""))
-            for literal, field, spec, _ in self._parts or [("", "value", "", None)]
+            literal + ("" if field is None else str(next(values)))
+            for literal, field, _, _ in self._parts or [("", "value", "", None)]
         )
         return partition_name(text)
 
@@ -83,7 +82,13 @@ class Selector:
         for path, value in zip(self._paths, values, strict=True):
             if _is_blank(value):
                 raise self._missing(f"{'.'.join(path)} is missing or empty")
-        return values
+        fields = [part[2:] for part in self._parts if part[1] is not None]
+        return [
+            format(_FORMATTER.convert_field(value, conversion), spec or "")
+            if spec or conversion
+            else value
+            for value, (spec, conversion) in zip(values, fields, strict=True)
+        ]
 
     def _missing(self, problem: str) -> ProgrammerError:
         return ProgrammerError(f"missing_{self._option}", f"no {self._option}: {problem}")
@@ -105,6 +110,13 @@ def partition_name(text: str) -> str:
     if len(text) <= MAX_PARTITION_LENGTH:
         return text
     return f"{text[: MAX_PARTITION_LENGTH - 33]}~{digest(text)}"
+
+
+def _ids_as_text(value: Any) -> Any:
+    """An id is the same id as a number or as text."""
+    if isinstance(value, list | tuple):
+        return [_ids_as_text(item) for item in value]
+    return str(value) if type(value) is int else value
 
 
 def _follow(value: Any, path: list[str]) -> Any:

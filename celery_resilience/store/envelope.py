@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from kombu.utils import json
 
+from celery_resilience.policy.describe import clip
 from celery_resilience.policy.history import History
 
 FORMAT = 1
@@ -25,9 +26,14 @@ def read_history(headers: Mapping[str, Any]) -> History | None:
     if HISTORY_HEADER not in headers:
         return None
     try:
-        return History.model_validate_json(headers[HISTORY_HEADER])
+        history = History.model_validate_json(headers[HISTORY_HEADER])
     except ValueError:
         return None  # the job itself is sound, and starts afresh
+    return history if history.task_id in (None, _task_id(headers)) else None
+
+
+def _task_id(headers: Mapping[str, Any]) -> str | None:
+    return clip(str(headers["id"]), 100) if "id" in headers else None
 
 
 @dataclass(slots=True)
@@ -76,6 +82,7 @@ class Envelope:
         if "retries" in headers:
             headers["retries"] = history.attempts if history else 0
         if history:
+            history.task_id = _task_id(headers)
             headers[HISTORY_HEADER] = history.model_dump_json(exclude_defaults=True)
         return replace(self, headers=headers)
 

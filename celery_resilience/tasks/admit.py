@@ -84,7 +84,7 @@ class Admission:
     def screen(self) -> None:
         """Stop a job that must not run yet, or at all, before any of the task's code sees it."""
         delivery, past, now = self._job.delivery, self._job.past, time.time()
-        if past is None and delivery.eta and delivery.eta > now:
+        if delivery.eta and delivery.eta > now and not (past and (past.runs or past.replay)):
             raise Interrupt(Wait(Why.COUNTDOWN, delivery.eta - now))
         if delivery.redelivered or (past and past.suspect):
             self._count_start()
@@ -109,13 +109,17 @@ class Admission:
         held = job.delivery.held or plan.link.is_held(plan.circuit)
         stored = None
         limited = plan.limited and not job.delivery.within_share
-        if key or held or limited or (past and past.probe):
+        lane = past.lane if past else None
+        # After a rename, the lane that released the job has to hear that nothing more will come.
+        left = lane if lane != (plan.circuit, self._settler.gate["partition"]) else None
+        if key or held or limited or left or (past and past.probe):
             stored = self._admit(
                 key,
                 gate=self._settler.gate,
                 held=held,
                 released=bool(past and past.due),
                 probe=bool(past and past.probe),
+                left=left,
                 may_probe=not plan.guarded
                 and (plan.fallback is not None or not (past and past.runs)),
             )
@@ -123,8 +127,18 @@ class Admission:
             plan.link.count(plan.gate, "first")
         return stored
 
+    def has_doubts(self) -> bool:
+        """Whether a step is possibly applied, also one that this run has not come to."""
+        past = self._job.past
+        if self.doubts or not (past and past.pinned):
+            return bool(self.doubts)
+        try:
+            return bool(self._plan.link.call("count_doubts", {"job": self._job.id}))
+        except StoreUnavailable:
+            return True
+
     def claim_step(self, step: Effect) -> bytes | None:
-        self.tracked = True
+        self.tracked = self._settler.has_steps = True
         return self._admit(step)
 
     def end_step(self, step: Effect, status: str, result: bytes = b"") -> None:

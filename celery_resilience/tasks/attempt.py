@@ -137,4 +137,4 @@ class Attempt:
         return _DirectCall(self._task, request.args or (), request.kwargs or {})
 
     def _job_id(self) -> str:
-        return self._run.job.id if self._run else self._direct_call().id
+        return self._run.job.call_id if self._run else self._direct_call().id

@@ -22,6 +22,7 @@ class Body:
     key: Effect | None = None
     #: On the monotonic clock. None while the dependency has not been called.
     started: float | None = None
+    _earlier_call_counts = False
     _fingerprint = ""
 
     def __init__(self, settler: Settler, admission: Admission) -> None:
@@ -80,6 +81,7 @@ class Body:
                 return plan.fallback.serve(plan, self.fingerprint)
             return plan.fallback(*args, **kwargs)
         if self.started is None:
+            self._settler.located = True
             if plan.partition:
                 self._settler.enter_partition(plan.partition.text(args, kwargs))
             if plan.key:
@@ -101,12 +103,16 @@ class Body:
         """A base class may call `run` again, as a retry of its own."""
         ending = self._settler.key_ending
         repeatable = time.time() < self._admission.doubts.get(key.id, 0)
-        if ending and ending["status"] != "not_applied" and not repeatable:
-            raise key.in_doubt()
+        if ending and ending["status"] != "not_applied":
+            self._earlier_call_counts = True
+            if not repeatable:
+                raise key.in_doubt()
 
     def _raised(self, error: BaseException) -> None:
         self.is_awaited = True
-        if self.key and (rules_out_effect(self._plan.task, error) or never_started(error)):
+        if not self.key or self._earlier_call_counts:
+            return
+        if rules_out_effect(self._plan.task, error) or never_started(error):
             self._end_key("not_applied")
 
     def _returned(self, result: Any) -> Any:

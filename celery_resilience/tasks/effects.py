@@ -21,9 +21,8 @@ current_step: ContextVar[Effect | None] = ContextVar("current_step", default=Non
 def key_effect(
     plan: Plan, args: Sequence[Any], kwargs: Mapping[str, Any], fingerprint: str
 ) -> Effect:
-    assert plan.key is not None
     return Effect(
-        id=digest([plan.name, plan.key.key(args, kwargs)]),
+        id=plan.key_id(args, kwargs),
         fingerprint=fingerprint,
         label="the effect under its idempotency key",
         guarded=plan.guarded,

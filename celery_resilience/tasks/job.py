@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from kombu.serialization import loads
 
+from celery_resilience.policy.fingerprint import digest
 from celery_resilience.policy.history import History
 from celery_resilience.store.envelope import CORRELATION_HEADER, Envelope, new_history, read_history
 
@@ -23,6 +24,8 @@ class Delivery(NamedTuple):
     properties: dict[str, Any]
     route: tuple[str, str]
     decompressed: bool = True
+    #: It came through an exchange, which may have given it to other queues too.
+    by_exchange: bool = False
 
     redelivered: bool = False
     #: The circuit was paused or not closed when the job was handed to the pool.
@@ -57,7 +60,16 @@ class Job:
             hashed = blake2b(name, digest_size=10)
             hashed.update(body.encode() if isinstance(body, str) else body)
             self._id = hashed.hexdigest()
+            # One call that is sent for two times, or reaches two queues, is two jobs.
+            sent = self.delivery
+            if sent.headers.get("eta") or sent.by_exchange:
+                self._id += digest([str(sent.headers.get("eta")), sent.route])[:8]
         return self._id
+
+    @property
+    def call_id(self) -> str:
+        """The same for all copies of the call, so that they share their steps."""
+        return self.id[:20]
 
     @property
     def history(self) -> History:
@@ -95,11 +107,16 @@ class Job:
 
     @property
     def args(self) -> Sequence[Any]:
-        return self.request.get("args") or ()
+        return self._arguments()[0] or ()
 
     @property
     def kwargs(self) -> Mapping[str, Any]:
-        return self.request.get("kwargs") or {}
+        return self._arguments()[1] or {}
+
+    def _arguments(self) -> tuple[Any, Any]:
+        if self.request.get("args", ()) is None:  # Celery has not decoded them yet
+            return self.decode()[:2]
+        return self.request.get("args"), self.request.get("kwargs")
 
     @property
     def has_canvas(self) -> bool:

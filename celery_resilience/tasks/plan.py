@@ -1,9 +1,10 @@
 """A task's effective settings: its own options, over its dependency's, over the app's."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+from celery_resilience.policy.fingerprint import digest
 from celery_resilience.policy.keys import Parameters, Selector
 from celery_resilience.runtime import Runtime, runtime_of
 from celery_resilience.settings import DEFAULT_TIMEOUT, Dependency
@@ -77,6 +78,10 @@ class Plan:
         plan = cls(runtime, task.name)
         plan.task, plan.parameters = task, Parameters(inspect.signature(task.run))
         return plan
+
+    def key_id(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        assert self.key is not None
+        return digest([self.name, self.key.key(args, kwargs)])
 
     def time_limits(self, worker: TimeLimits = (None, None)) -> TimeLimits:
         """The limits of an attempt, on a worker that was started with the limits `worker`."""

@@ -127,6 +127,8 @@ class Run:
 
     def _fall_back(self, otherwise: Wait | DeadLetter, call_task: Callable[[], Any]) -> Any:
         self.body.degrading = True
+        if self.admission.has_doubts():  # a degraded result would hide them
+            raise self._conclude(otherwise)
         decision: Decision = otherwise
         try:
             result = self._call(call_task)

@@ -46,6 +46,9 @@ class Settler:
     freed_waiters = False
     #: The job waits in the store, for another run.
     parked = False
+    has_steps = False
+    #: The job's partition and key have been worked out, or tried.
+    located = False
     _earlier_failures = 0
     _failed_attempt = 0
 
@@ -58,6 +61,24 @@ class Settler:
 
     def enter_partition(self, partition: str) -> None:
         self.gate = {**self.gate, "partition": partition}
+
+    def locate(self) -> bool:
+        """For a job that has not reached its body: find its partition and key from its message.
+
+        False if they cannot be found, as when a base class has to rewrite the arguments first.
+        """
+        plan, self.located = self.plan, True
+        if not (plan.parameters and (plan.partition or plan.key)):
+            return True
+        try:
+            args, kwargs = self.job.decode()[:2]
+            if plan.partition:
+                self.enter_partition(plan.partition.text(args, kwargs))
+            if plan.key:
+                self.pins[plan.key_id(args, kwargs)] = plan.parameters.fingerprint(args, kwargs)
+        except Exception:
+            return False
+        return True
 
     def judge(
         self,
@@ -97,6 +118,8 @@ class Settler:
 
     def carry_out(self, decision: Retry | Wait | DeadLetter, may_degrade: bool = True) -> bool:
         """False if another copy of the job carries on, so that this one is simply dropped."""
+        if not self.located:
+            self.locate()
         if isinstance(decision, DeadLetter):
             return self._bury(decision.reason)
         why = decision.why if isinstance(decision, Wait) else None
@@ -157,12 +180,18 @@ class Settler:
         }
         if history.due and why not in _TIMERS and not self._failed_attempt:
             park["due"] = history.due  # it was released and turned away: it keeps its place
-        if history.deadline:
+        if history.deadline and why not in (Why.UNREGISTERED, Why.APART):
             park["deadline"] = milliseconds(min(history.deadline - now, _MAX_WAIT))
         if history.held and job.delivery.expires:
             park["expires"] = milliseconds(job.delivery.expires - now)
         waiting = history.model_copy(
-            update={"line": park["line"], "due": None, "probe": False, "overdue": False}
+            update={
+                "line": park["line"],
+                "due": None,
+                "lane": None,
+                "probe": False,
+                "overdue": False,
+            }
         )
         message = job.envelope.with_history(waiting).encode()
         return bool(self._settle("park", message, park=park)[0])
@@ -234,6 +263,7 @@ class Settler:
             "earlier_failures": self._earlier_failures,
             "effect": self.key_ending,
             "pins": self.pins,
+            "has_steps": self.has_steps or None,
             "key_ttl": milliseconds(self.plan.runtime.settings.key_ttl),
         }
 

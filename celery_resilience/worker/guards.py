@@ -14,6 +14,7 @@ from celery.utils.log import get_logger
 
 from celery_resilience.errors import Failure, Kind, Reason, StoreUnavailable
 from celery_resilience.policy.decide import DeadLetter, Wait, decide_unregistered
+from celery_resilience.policy.describe import clip
 from celery_resilience.tasks.base import plan_of
 from celery_resilience.tasks.job import Job
 from celery_resilience.tasks.plan import Plan
@@ -88,7 +89,7 @@ class Guards:
         job = Job(name, task_id if isinstance(task_id, str) else "", delivery, request)
         task = runtime.app.tasks.get(name)
         plan = plan_of(task)
-        return Settler(Plan(runtime, name[:200], plan.dependency if plan else None), job)
+        return Settler(Plan(runtime, clip(name, 200), plan.dependency if plan else None), job)
 
     def _settle(self, message: Any, settler: Settler, decision: Wait | DeadLetter) -> bool:
         consumer, job = self._consumer, settler.job

@@ -60,9 +60,9 @@ class Heartbeat:
             arguments["unlist"] = self._listed and json.dumps(self._listed)
             arguments["list"] = worker and json.dumps(worker)
         with suppress(StoreUnavailable):  # the scheduler reports it
-            held, places = store.call("heartbeat", arguments)
+            held, pauses, places = store.call("heartbeat", arguments)
             self._runtime.link.set_held(held)
-            self._shares.update(places)
+            self._shares.update(places, pauses)
             self.answered_at = time.monotonic()
             if due:
                 self._listed, self._listed_at = worker, self.answered_at

@@ -54,6 +54,7 @@ class Host:
             message.properties,
             self.route_of(message),
             decompressed=not message.errors,
+            by_exchange=bool((message.delivery_info or {}).get("exchange")),
         )
 
     def vital(self, loop: Callable[..., Any], name: str) -> Callable[..., Any]:

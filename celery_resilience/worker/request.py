@@ -14,7 +14,7 @@ from celery.worker.request import Request
 
 from celery_resilience.errors import TIME_LIMIT, WORKER_LOST, Failure, Kind, StoreUnavailable
 from celery_resilience.policy.decide import DeadLetter, FallBack, Situation, Wait, Why
-from celery_resilience.store.envelope import read_history
+from celery_resilience.store.envelope import HISTORY_HEADER, read_history
 from celery_resilience.tasks.job import Delivery, Job
 from celery_resilience.tasks.plan import Plan, TimeLimits, with_hard_limit
 from celery_resilience.tasks.settle import Settler
@@ -47,6 +47,7 @@ class TrackedRequest(Request):
             message.properties,
             self.host.route_of(message),
             True,
+            bool(self._delivery_info["exchange"]),
             *extra,
         )
 
@@ -89,17 +90,14 @@ class ResilientRequest(TrackedRequest):
     def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(message, *args, **kwargs)
         message.batch_ack = True  # a late ack that is lost only brings the job back
+        self._request_dict.pop(HISTORY_HEADER, None)  # the task may pass its headers on
         if self._eta:
             self._due, self._eta = self._eta.timestamp(), None  # it waits in the store instead
         if self._expires:
             self._expiry = self._expires.timestamp()
             history = read_history(message.headers)
-            if (history and history.held) or self._may_have_had_effect:
+            if (history and history.held) or self._delivery_info["redelivered"]:
                 self._expires = None  # it becomes a letter, where Celery would drop it
-
-    @property
-    def _may_have_had_effect(self) -> bool:
-        return bool(self.plan.guarded and self._delivery_info["redelivered"])
 
     def execute_using_pool(self, pool: Any, **kwargs: Any) -> Any:
         limits, kind = self._limits_of_attempt(), self.host.pool
@@ -213,10 +211,8 @@ class ResilientRequest(TrackedRequest):
         plan, job = self.plan, settler.job
         job.history.suspect |= job.delivery.redelivered
         job.history.pinned = True  # what the run had claimed is not known here
-        duration = None  # with its partition unknown, it counts against no breaker
-        if (partition := self.partition()) is not None:
-            settler.enter_partition(partition)
-            duration = time.time() - (self.time_start or time.time())
+        # With its partition unknown, it counts against no breaker.
+        duration = time.time() - (self.time_start or time.time()) if settler.locate() else None
         situation = Situation(probe=job.history.probe, has_fallback=plan.fallback is not None)
         decision = settler.judge(error, Failure(Kind.TRANSIENT, code), situation, duration)
         if isinstance(decision, FallBack):
@@ -249,8 +245,8 @@ class ResilientRequest(TrackedRequest):
 
     def _hand_back(self, settler: Settler) -> None:
         job = settler.job
-        # A crash that the store could not record still counts.
-        envelope = job.envelope.with_history(job.past) if job.past else job.envelope
+        job.history.held = True  # it may have run, so it must not expire unseen
+        envelope = job.envelope.with_history(job.history)
         self.host.scheduler.hand_back(envelope, self.acknowledge, lambda: self.reject(requeue=True))
 
     def _abandon(self) -> None:

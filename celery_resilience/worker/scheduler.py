@@ -119,10 +119,13 @@ class Scheduler:
                 (item.requeue if error else item.acknowledge)()
 
 
-def _released_envelope(message: bytes, note: bytes, excused: int, due: int) -> Envelope:
+def _released_envelope(
+    message: bytes, note: bytes, excused: int, due: int, *lane: bytes
+) -> Envelope:
     envelope = Envelope.decode(message)
     if history := read_history(envelope.headers):
         history.due, history.probe, history.overdue = due, note == b"probe", note == b"overdue"
+        history.lane = (lane[0].decode(), lane[1].decode()) if lane else None
         if history.deadline:
             history.deadline += excused / 1000
     return envelope.with_history(history)

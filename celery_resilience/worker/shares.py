@@ -12,11 +12,13 @@ class Shares:
         #: The limited circuits whose jobs this worker takes.
         self.circuits: list[str] = []
         self._places: dict[str, Sequence[int]] = {}
+        self._paused: set[bytes] = set()
         self._next_turn: dict[str, float] = {}
 
-    def update(self, places: Sequence[Sequence[int]]) -> None:
+    def update(self, places: Sequence[Sequence[int]], paused_lanes: Iterable[bytes]) -> None:
         """For each circuit: this worker's rank, and how many workers share the circuit."""
         self._places = dict(zip(self.circuits, places, strict=False))
+        self._paused = set(paused_lanes)
 
     def admit(self, plan: Plan, request: Any, running: Iterable[Any]) -> bool:
         """Whether `request` may start beside the `running` requests of its circuit."""
@@ -32,7 +34,7 @@ class Shares:
             return False
         if plan.partition:
             partition = request.partition()
-            if partition is None or f"{plan.circuit}|{partition}" in plan.link.held:
+            if partition is None or f"{plan.circuit}|{partition}".encode() in self._paused:
                 return False
             if sum(o.partition() == partition for o in others) >= share(gate["per_partition"]):
                 return False

@@ -46,10 +46,23 @@ local function pass(gate)
   return nil, probe and 1 or 0
 end
 
+-- The job was released by a lane that its task no longer uses, and that will get no answer.
+local function leave(circuit, partition)
+  local old = {circuit = circuit, partition = partition, max_in_flight = 1, per_partition = 1}
+  limits.unreserve(old, a.job)
+  if a.probe then
+    breaker.close(old)
+  end
+  waiting.wake(circuit, partition)
+end
+
 local function main()
   require_memory()
   local gate = a.gate
-  if gate and a.released then
+  if a.left then
+    leave(a.left[1], a.left[2])
+    a.probe = false
+  elseif gate and a.released then
     limits.unreserve(gate, a.job)
     if a.probe then
       breaker.withdraw_offer(gate)
@@ -66,6 +79,9 @@ local function main()
   if a.effect then
     stop, found = effects.inspect(a.effect, a.job, a.token)
     if stop then
+      if a.released then
+        waiting.wake(gate.circuit, gate.partition) -- the slot that was kept for it is free
+      end
       return stop
     end
   end

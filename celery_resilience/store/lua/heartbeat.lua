@@ -1,6 +1,6 @@
 -- include: runs registry
--- Renews one worker's runs and frees those of dead workers. Returns what is held, and
--- for each of a.circuits the worker's rank and the number of workers that share its limits.
+-- Renews one worker's runs and frees those of dead workers. Returns the held circuits, the
+-- paused lanes, and for each of a.circuits the worker's rank and how many share its limits.
 --
 -- sharers:CIRCUIT       zset  worker, all with score 0 so that ranks are stable
 -- sharers_seen:CIRCUIT  zset  worker -> its last heartbeat
@@ -38,5 +38,6 @@ local function main()
   for index, circuit in ipairs(a.circuits) do
     places[index] = place_in(circuit)
   end
-  return {call('SMEMBERS', P .. 'held'), places}
+  local pauses = places[1] and call('HKEYS', P .. 'pauses') or {}
+  return {call('SMEMBERS', P .. 'held'), pauses, places}
 end

@@ -7,11 +7,8 @@ local function main()
   local changed = a.paused and call('HSETNX', P .. 'pauses', lane, now)
     or call('HDEL', P .. 'pauses', lane)
   if changed == 1 and not a.paused then
-    waiting.excuse(a.circuit, a.partition)
+    waiting.excuse(a.circuit, a.partition, now)
     waiting.wake(a.circuit, a.partition)
-  end
-  if a.partition ~= '' then
-    call(a.paused and 'SADD' or 'SREM', P .. 'held', lane)
   end
   breaker.update_held(a.circuit)
   return changed

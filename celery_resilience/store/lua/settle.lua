@@ -49,8 +49,11 @@ local function main()
     if job then
       waiting.forget(a.job, job)
     end
-    for id, print in pairs(keeps_job and a.pins or {}) do
-      effects.pin(id, a.job, print)
+    if keeps_job then
+      effects.repin(a.job)
+      for id, print in pairs(a.pins) do
+        effects.pin(id, a.job, print)
+      end
     end
     if a.next == 'park' then
       waiting.park(a.job, a.gate, a.park, ARGV[3])
@@ -63,7 +66,7 @@ local function main()
       letters.reopen(a.job)
     elseif not keeps_job then
       letters.resolve(a.job)
-      effects.unpin(a.job, a.key_ttl)
+      effects.unpin(a.job, a.key_ttl, a.has_steps)
     end
   end
 

@@ -5,8 +5,7 @@
 --                     last_job, last_call, other_call (the last failure of another job);
 --                     while open: opened, until, answers, probing, probe (a run), offered
 -- ramp:LANE     hash  start, used: paces the backlog after closing
--- held          set   circuits that are paused or not closed, so that workers ask before a run;
---                     also paused lanes, for workers to remember while the store is down
+-- held          set   circuits that are paused or not closed, so that workers ask before a run
 
 local breaker = {}
 local IDLE = 900000

@@ -26,10 +26,11 @@ function effects.of(job)
   return call('SMEMBERS', P .. 'effects:' .. job)
 end
 
-local function hurry_duplicates(id, except)
-  for _, job in ipairs(call('HKEYS', P .. 'pins:' .. id)) do
-    if job ~= except then
-      waiting.hurry(job)
+-- Only one of them can have the key. Those that are missed look again by themselves.
+local function hurry_a_duplicate(id, except)
+  for _, job in ipairs(call('HRANDFIELD', P .. 'pins:' .. id, 32)) do
+    if job ~= except and waiting.hurry(job) then
+      return
     end
   end
 end
@@ -39,19 +40,32 @@ function effects.end_turn(job)
   for _, id in ipairs(effects.of(job)) do
     if call('HGET', effect_key(id), 'job') == job then
       call('HDEL', effect_key(id), 'job')
-      hurry_duplicates(id, job)
+      hurry_a_duplicate(id, job)
     end
   end
 end
 
-function effects.unpin(job, ttl)
+-- `keeps_list` is for a job that may yet come back, since its message is not acknowledged.
+function effects.unpin(job, ttl, keeps_list)
   for _, id in ipairs(effects.of(job)) do
     call('HDEL', P .. 'pins:' .. id, job)
     if call('EXISTS', P .. 'pins:' .. id) == 0 then
       call('PEXPIRE', effect_key(id), ttl)
     end
   end
-  call('DEL', P .. 'effects:' .. job)
+  call('PEXPIRE', P .. 'effects:' .. job, keeps_list and ttl or 0)
+end
+
+-- Pins again what a job had let go of when it seemed to be over.
+function effects.repin(job)
+  if call('PERSIST', P .. 'effects:' .. job) == 1 then
+    for _, id in ipairs(effects.of(job)) do
+      local print = call('HGET', effect_key(id), 'print')
+      if print then
+        effects.pin(id, job, print)
+      end
+    end
+  end
 end
 
 -- The job's effects that are possibly applied, as {id, repeatable_until, owner}.

@@ -25,7 +25,10 @@ function release.hand_out(id, job, note)
   end
   waiting.lease(id)
   local v = call('HMGET', key, 'message', 'note', 'excused')
-  release.jobs[#release.jobs + 1] = {id, job.line, v[1], v[2] or '', tonumber(v[3]) or 0, job.due or now}
+  release.jobs[#release.jobs + 1] = {
+    id, job.line, v[1], v[2] or '', tonumber(v[3]) or 0, job.due or now,
+    job.circuit or nil, job.partition or nil,
+  }
   batch_bytes = batch_bytes + #v[1]
   release.room = batch_bytes < MAX_BATCH_BYTES and release.room - 1 or 0
 end
@@ -82,7 +85,7 @@ local function visit_lane(gate, class, share, allowance)
   if gate.per_partition and gate.partition ~= '' then
     local free = limits.free_slots(lane_of(gate.circuit, gate.partition), gate.per_partition)
     if free <= 0 then
-      waiting.excuse(gate.circuit, gate.partition)
+      waiting.excuse(gate.circuit, gate.partition, now + RESERVATION + SOON)
       return now + RESERVATION
     end
     count = math.min(count, free)
@@ -180,7 +183,7 @@ local function visit(circuit)
     if allowance.starts == 0 and not entry.class.ungated then
       turn = math.max(turn, allowance.reopens)
       if is_due then
-        waiting.excuse(circuit, '')
+        waiting.excuse(circuit, '', turn + SOON)
       end
     elseif allowance.retries == 0 and entry.class.budgeted then
       turn = math.max(turn, now + SOON)
@@ -229,7 +232,7 @@ function release.visit_overdue(id)
   end
   local limit = math.min(deadline, job.expires or math.huge)
   if limit > now then
-    call('ZADD', P .. 'overdue', limit, id)
+    call('ZADD', P .. 'overdue', math.max(limit, now + SOON), id)
   else
     release.hand_out(id, job, 'overdue')
     call('ZADD', P .. 'circuits', 'LT', now + LATER, job.circuit)

@@ -7,7 +7,7 @@
 -- circuit:CIRCUIT      hash  gate (JSON), budget_empty; kept while any job waits
 -- since:CIRCUIT        zset  job -> when it began to wait
 -- waiters:CIRCUIT      hash  partition -> how many wait
--- excused:CIRCUIT      hash  partition -> when a pause, rate or slot last held it ('' = all)
+-- excused:CIRCUIT      hash  partition -> until when a pause, rate or slot holds it ('' = all)
 -- overdue              zset  job -> its deadline or expiry
 -- releasing            zset  job -> when to release it again, if its publish is not confirmed
 
@@ -111,11 +111,12 @@ function waiting.has_line(id)
   return call('EXISTS', P .. 'job:' .. id) == 1
 end
 
--- Makes a job that waits on a timer due now.
+-- Makes a job that waits on a timer due now. True if it did wait on one.
 function waiting.hurry(id)
   local job = waiting.read(id)
   if job and job.class == 'timer' then
     enqueue(id, job.class, job.circuit, job.partition, now)
+    return true
   end
 end
 
@@ -136,17 +137,17 @@ function waiting.wake(circuit, partition)
   return true
 end
 
--- The time that jobs here have waited so far does not count toward their deadlines.
-function waiting.excuse(circuit, partition)
+-- The time that jobs here wait up to `till` does not count toward their deadlines.
+function waiting.excuse(circuit, partition, till)
   local waiters = P .. 'waiters:' .. circuit
   if (partition == '' and call('EXISTS', waiters) or call('HEXISTS', waiters, partition)) == 1 then
-    call('HSET', P .. 'excused:' .. circuit, partition, now)
+    call('HSET', P .. 'excused:' .. circuit, partition, till)
   end
 end
 
 function waiting.excused_time(job)
   local v = call('HMGET', P .. 'excused:' .. job.circuit, '', job.partition)
-  return math.max(tonumber(v[1]) or 0, tonumber(v[2]) or 0, job.since) - job.since
+  return math.min(math.max(tonumber(v[1]) or 0, tonumber(v[2]) or 0, job.since), now) - job.since
 end
 
 -- Whether a newcomer to a limited lane would jump a queue.
