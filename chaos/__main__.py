@@ -42,7 +42,7 @@ def report(app: str, broker: str, jobs: int, options: argparse.Namespace) -> Out
     outcome = run(app, broker, options.seed, jobs, logs)
     print(f"  accepted  {outcome.jobs:,} jobs in a run of {outcome.seconds:.0f} s")
     print(f"  applied   {outcome.effects:,} effects, and {outcome.reruns:,} a second time")
-    print(f"  faults    {listed(outcome.faults)}")
+    print(f"  faults    {listed(outcome.faults)}; {outcome.lost_replies} replies lost")
     print(f"  letters   {listed(outcome.letters)}")
     print(f"  problems  {listed(Counter(kind for kind, _ in outcome.problems))}")
     shown: Counter[str] = Counter()

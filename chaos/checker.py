@@ -2,7 +2,8 @@
 
 accepted   the producer's ledger: for each job, the effects that it `owes`
 effects    the provider's ledger: the `name` and `time` of each effect that it applied
-letters    what `dlq list --json` printed after the replay
+replayed   what `dlq list --json` printed before the replay
+letters    and after it
 keys       Redis once the letters are discarded and the workers have stopped
 queued     how many messages each of the broker's queues then holds
 """
@@ -38,6 +39,7 @@ class Problem(NamedTuple):
 class Books:
     accepted: Sequence[Entry]
     effects: Sequence[Entry]
+    replayed: Sequence[Entry] = ()
     letters: Sequence[Entry] = ()
     keys: Mapping[str, Key] = field(default_factory=dict)
     queued: Mapping[str, int] = field(default_factory=dict)
@@ -60,6 +62,10 @@ def _check_effects(books: Books) -> Iterator[Problem]:
 
     for name in applied.keys() - owed.keys():
         yield Problem("invented", f"{name} was applied, and no job asked for it")
+    for letter in books.replayed:
+        effect = owed.get(effect_of(letter), {})
+        if letter["kind"] != "transient" and not (effect.get("refused") or effect.get("broken")):
+            yield Problem("blamed", f"{effect_of(letter)} is sound, yet died of {letter['code']}")
     for name, letter in lettered.items():
         if not owed.get(name, {}).get("refused"):
             yield Problem("stuck", f"{name} is still a letter ({letter['reason']})")

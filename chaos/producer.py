@@ -91,7 +91,7 @@ class Jobs:
 
     def misconfigured(self, name: str) -> Owed:
         self._task("send", name, "/misconfigured").delay()
-        return [{"name": name}]
+        return [{"name": name, "broken": True}]
 
 
 def submit(job: Callable[[str], Owed], name: str) -> Owed:

@@ -1,11 +1,10 @@
 """What an operator does after the incident: settle each doubt with the provider, then replay.
 
-It reads the names of the provider's effects from stdin, and prints how many letters it found.
+It reads the names of the provider's effects from stdin.
 """
 
 import json
 import sys
-from collections import Counter
 from contextlib import suppress
 
 from celery_resilience import DeadLetters
@@ -16,8 +15,7 @@ from chaos.shop.ours import app
 def main() -> None:
     applied = set(json.load(sys.stdin))
     letters = DeadLetters(app, by="chaos")
-    found = list(letters.list())
-    for letter in found:
+    for letter in list(letters.list(uncertain=True)):
         for doubt in letter.doubts:
             name = letter.args[0] + (".reserve" if doubt.step == "reserve" else "")
             with suppress(NoSuchLetter):  # closed by its duplicate's success
@@ -25,7 +23,6 @@ def main() -> None:
     report = letters.replay(all=True, rate="500/s")
     if report.stopped:
         sys.exit(f"the replay stopped: {report.stopped}")
-    print(json.dumps(Counter(letter.reason for letter in found)))
 
 
 if __name__ == "__main__":

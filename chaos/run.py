@@ -28,6 +28,7 @@ class Outcome:
     #: Effects of repeatable jobs that were applied again, which is allowed.
     reruns: int = 0
     faults: Counter[str] = field(default_factory=Counter)
+    lost_replies: int = 0
     letters: Counter[str] = field(default_factory=Counter)
     problems: list[Problem] = field(default_factory=list)
     seconds: float = 0
@@ -42,15 +43,17 @@ def run(app: str, broker: str, seed: int, jobs: int, logs: Path | None = None) -
             _work_under_faults(rig, faults, seed, jobs)
             outcome.problems += _roll_call(rig)
             _settle(rig)
-            letters = _recover(rig, outcome) if app == OURS else []
+            letters = _recover(rig, outcome) if app == OURS else ([], [])
             with ThreadPoolExecutor() as pool:
                 list(pool.map(lambda each: faults.shut_down(each, signal.SIGTERM), rig.workers))
-            books = Books(rig.ledger.read(), _effects(rig), letters, rig.keys(), rig.queued())
+            books = Books(rig.ledger.read(), _effects(rig), *letters, rig.keys(), rig.queued())
+            outcome.lost_replies = sum(proxy.dropped_replies for proxy in rig.proxies)
         finally:
             if logs:
                 _keep_evidence(rig, faults, logs)
     outcome.problems += [Problem("worker", detail) for detail in faults.misbehaviour] + check(books)
     outcome.jobs, outcome.faults = len(books.accepted), faults.struck
+    outcome.letters.update(letter["reason"] for letter in books.replayed)
     outcome.effects = len({effect["name"] for effect in books.effects})
     outcome.reruns = len(books.effects) - outcome.effects
     outcome.seconds = time.monotonic() - began
@@ -96,19 +99,23 @@ def _settle(rig: Rig) -> None:
         time.sleep(0.1)
 
 
-def _recover(rig: Rig, outcome: Outcome) -> list[Entry]:
-    """Returns the letters that the replay left, and discards them."""
+def _recover(rig: Rig, outcome: Outcome) -> tuple[list[Entry], list[Entry]]:
+    """Returns the letters before and after the replay, and discards those that are left."""
+    before = _letters(rig)
     rig.provider.heal("/misconfigured")
-    applied = json.dumps([effect["name"] for effect in _effects(rig)])
     try:
-        outcome.letters.update(json.loads(rig.python("chaos.recovery", input=applied)))
+        rig.python("chaos.recovery", input=json.dumps([each["name"] for each in _effects(rig)]))
     except RuntimeError as error:
         outcome.problems.append(Problem("replay", str(error)))
     _settle(rig)
-    letters = [json.loads(line) for line in rig.celery("dlq", "list", "--json").splitlines()]
+    after = _letters(rig)
     with suppress(RuntimeError):  # the checker finds what it refused
         rig.celery("dlq", "discard", "--all", "--yes")
-    return letters
+    return before, after
+
+
+def _letters(rig: Rig) -> list[Entry]:
+    return [json.loads(line) for line in rig.celery("dlq", "list", "--json").splitlines()]
 
 
 def _effects(rig: Rig) -> list[Entry]:

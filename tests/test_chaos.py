@@ -39,7 +39,7 @@ SOUND = Books(
 def test_no_job_is_lost_and_no_effect_repeated_under_every_fault(tmp_path):
     outcome = run(OURS, "redis", seed=1, jobs=3000, logs=tmp_path)
     assert outcome.problems == [], f"the logs are in {tmp_path}"
-    assert outcome.jobs == 3000 and len(outcome.faults) == 11
+    assert outcome.jobs == 3000 and len(outcome.faults) == 11 and outcome.lost_replies
     assert outcome.letters["bug"] and outcome.letters["permanent"]
 
 
@@ -95,6 +95,14 @@ def test_a_refused_job_needs_its_letter_and_no_other_may_have_one():
 )
 def test_a_leftover_in_redis_is_caught(name, key, found):
     assert kinds(keys={name: key}) == [found]
+
+
+def test_only_a_job_that_is_at_fault_may_be_blamed():
+    def letter(name, kind):
+        return [{"task_id": f"{name}/1", "kind": kind, "code": "key_error"}]
+
+    assert kinds(replayed=letter("mail", "programmer")) == ["blamed"]
+    assert kinds(replayed=letter("mail", "transient") + letter("declined", "domain")) == []
 
 
 def test_a_message_left_on_the_broker_is_caught():
