@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
 from random import Random
 
@@ -31,6 +31,7 @@ class Faults:
         self._rig = rig
         self._free = list(rig.workers)
         self._lock = threading.Lock()
+        self._abandoned = threading.Event()
         self.struck: Counter[str] = Counter()
         self.timeline: list[str] = []
         #: What workers did that no fault asked of them.
@@ -53,8 +54,11 @@ class Faults:
                 pool.submit(self._follow, *track, Random(f"{seed} {number}"), keep_going)
                 for number, track in enumerate(tracks)
             ]
-        for track in running:
-            track.result()
+            try:
+                for track in as_completed(running):
+                    track.result()
+            finally:
+                self._abandoned.set()  # after an error or Ctrl-C, the other tracks end too
         for path in PATHS:
             self._rig.provider.heal(path)
         for worker in self._rig.workers:
@@ -69,8 +73,7 @@ class Faults:
             for fault in random.sample(track, len(track)):
                 resume = time.monotonic() + random.uniform(0.5, 1.5) * (BRISK_GAP if first else gap)
                 while time.monotonic() < resume:
-                    time.sleep(0.05)
-                    if not (first or more()):
+                    if self._abandoned.wait(0.05) or not (first or more()):
                         return
                 self.timeline.append(f"{time.strftime('%X')} {fault.__name__}")
                 fault(random)

@@ -8,6 +8,7 @@ A task's id starts with the name of its effect, which is how a letter is traced 
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from random import Random
 from secrets import token_hex
@@ -18,6 +19,8 @@ from celery import chain, chord
 from harness import Ledger
 
 Owed = list[dict[str, Any]]
+#: Each waits for the broker's confirm, which on RabbitMQ takes a write to disk.
+CALLERS = 8
 MIX = {
     "plain": 50,
     "delayed": 9,
@@ -111,13 +114,21 @@ def submit(job: Callable[[str], Owed], name: str) -> Owed:
 
 
 def main(module: str, seed: str, count: str, seconds: str) -> None:
-    jobs, ledger = Jobs(import_module(module).app, Random(f"{seed} details")), Ledger()
+    app, ledger = import_module(module).app, Ledger()
+    app.finalize()
     kinds = Random(seed).choices(list(MIX), list(MIX.values()), k=int(count))
-    began = time.monotonic()
-    for number, kind in enumerate(kinds):
-        if (ahead := began + number * float(seconds) / len(kinds) - time.monotonic()) > 0.1:
-            time.sleep(ahead)
-        ledger.write("accepted", owes=submit(getattr(jobs, kind), f"{kind}-{number}"))
+    began, gap = time.monotonic(), float(seconds) / len(kinds)
+
+    def produce(caller: int) -> None:
+        jobs = Jobs(app, Random(f"{seed} {caller}"))
+        for number in range(caller, len(kinds), CALLERS):
+            if (ahead := began + number * gap - time.monotonic()) > 0.1:
+                time.sleep(ahead)
+            kind = kinds[number]
+            ledger.write("accepted", owes=submit(getattr(jobs, kind), f"{kind}-{number}"))
+
+    with ThreadPoolExecutor(CALLERS) as pool:
+        list(pool.map(produce, range(CALLERS)))
 
 
 if __name__ == "__main__":
