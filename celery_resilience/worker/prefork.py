@@ -17,6 +17,14 @@ def tune(pool: Any, hub: Any) -> None:
     hub.call_repeatedly(_SWEEP_INTERVAL, pool.maintain_pool)
     hub.call_soon(_replace_tick, pool._pool, hub)  # once the pool has registered too
     _keep_partial_reads(pool._pool._result_handler)
+    _watch_dying_processes_again(pool._pool._pool)
+
+
+def _watch_dying_processes_again(processes: list[Any]) -> None:
+    """Celery stops watching a process that is dying, and exits if it reconnects before the end."""
+    for process in processes:
+        if vars(process).get("_sentinel_poll", 0) is None:
+            del process._sentinel_poll
 
 
 def _keep_partial_reads(results: Any) -> None:

@@ -5,8 +5,15 @@ from tests.apps import write
 SOURCE = """
     import struct
     from billiard.connection import Connection
+    from celery.worker.control import control_command
 
     install(app)
+
+    @control_command()
+    def see_a_process_dying(state):
+        '''What Celery does between a process closing its files and its exit status arriving.'''
+        pool = state.consumer.pool._pool
+        pool._untrack_child_process(pool._pool[0], state.consumer.hub)
 
     @app.task(base=ResilientTask)
     def report_in_two_halves():
@@ -40,3 +47,15 @@ def test_a_result_that_was_half_read_at_a_reconnect_is_finished(project, ledger)
     app.work.delay()
     ledger.wait("work", timeout=20)
     assert worker.stop() == 0
+
+
+def test_a_worker_survives_a_reconnect_while_a_process_is_dying(project, ledger):
+    app = write(project, SOURCE)
+    worker = project.worker(concurrency=1)
+    replies = project.app.control.broadcast("see_a_process_dying", reply=True, limit=1, timeout=30)
+    assert replies == [{worker.name: None}]
+
+    project.redis.client().client_kill_filter(_type="normal")
+    worker.wait_for_log("Connection to broker lost")
+    app.work.delay()
+    ledger.wait("work", timeout=20)
