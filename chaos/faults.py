@@ -95,7 +95,7 @@ class Faults:
     def _revive(self, worker: Worker) -> None:
         if not worker.alive:
             self.misbehaviour.append(f"{worker.name} exited by itself ({worker.returncode})")
-            worker.start(wait=False)
+            _start(worker)
 
     def shut_down(self, worker: Worker, how: signal.Signals) -> None:
         worker.signal(how)
@@ -107,9 +107,7 @@ class Faults:
     def _restart(self, random: Random, how: signal.Signals) -> None:
         with self._victim(random) as worker:
             self.shut_down(worker, how)
-            worker.start(wait=False)
-            with suppress(RuntimeError, TimeoutError):  # the next fault, or the roll call, tells
-                worker.wait_until_ready(SHUTDOWN_LIMIT)
+            _start(worker)
 
     def kill_worker(self, random: Random) -> None:
         self._restart(random, signal.SIGKILL)
@@ -177,3 +175,8 @@ class Faults:
     def provider_drops_replies(self, random: Random) -> None:
         for path in PATHS:
             self._rig.provider.drop(path, times=random.randint(1, 4), after_applying=True)
+
+
+def _start(worker: Worker) -> None:
+    with suppress(RuntimeError, TimeoutError):  # the next fault, or the roll call, tells
+        worker.start()
