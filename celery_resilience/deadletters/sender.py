@@ -8,6 +8,7 @@ from celery_resilience.deadletters.operation import Operation, Skip
 from celery_resilience.deadletters.payload import Edit, edited, for_replay
 from celery_resilience.deadletters.rows import Row
 from celery_resilience.deadletters.stored import read_record
+from celery_resilience.errors import Reason
 from celery_resilience.publisher import Publisher
 from celery_resilience.store.envelope import Envelope
 from celery_resilience.tasks.base import plan_of
@@ -34,7 +35,7 @@ class Sender:
         self._publisher = Publisher(self._app)
         #: The parts of a letter that `prepare` reads.
         self.needs = ("message", "record") if edit else ("message",)
-        self._tracked: dict[str, bool] = {}
+        self._plain: dict[str, bool] = {}
 
     def close(self) -> None:
         self._publisher.close()
@@ -55,7 +56,7 @@ class Sender:
             check = plan.check_call if plan and plan.task.typing else None
             message = edited(self._app, message, self._edit, read_record(row)["parameters"], check)
         message = for_replay(message, row.id, self._operation.id, self._queue, row.now)
-        return Ready(row, cause, message, self._is_tracked(cause.task))
+        return Ready(row, cause, message, self._is_tracked(cause))
 
     def send(self, batch: Sequence[Ready]) -> list[Skip | Exception | None]:
         """For each: None if the broker has it, or the broker's error, or why it was not sent."""
@@ -77,9 +78,14 @@ class Sender:
         results = iter(errors)
         return [next(results) if is_ours else Skip.CHANGED for is_ours in verdicts]
 
-    def _is_tracked(self, name: str) -> bool:
-        if name not in self._tracked:
+    def _is_tracked(self, cause: Cause) -> bool:
+        """An untracked job's letter is closed on sending, so in any doubt it is tracked."""
+        if cause.reason not in (Reason.UNREGISTERED, Reason.UNDECODABLE):
+            return True  # the workers that ran it report on it, whatever this app's code says
+        name = cause.task
+        if name not in self._plain:
             task = self._app.tasks.get(name)
-            captured = self._operation.runtime.settings.capture_all
-            self._tracked[name] = captured or task is None or plan_of(task) is not None
-        return self._tracked[name]
+            settings = self._operation.runtime.settings
+            captured = settings.capture_all and not name.startswith("celery.")
+            self._plain[name] = task is not None and plan_of(task) is None and not captured
+        return not self._plain[name]

@@ -244,6 +244,35 @@ def test_a_plain_tasks_letter_closes_when_it_is_sent(idle, letters):
     assert (letters.count(), idle.depth("api")) == (0, 1)
 
 
+@pytest.mark.parametrize(
+    ("task", "reason"), [("nobody.knows", "unregistered"), ("celery.accumulate", "bug")]
+)
+def test_a_letter_outlives_the_publish_unless_its_task_is_surely_plain(idle, letters, task, reason):
+    (id,) = store_letters(idle, [make_letter(task, reason=reason)])
+    report = letters.replay(id, wait=False)
+    assert (report.sent, report.untracked, idle.depth("api")) == (1, 0, 1)
+    assert letters.show(id).replaying_since
+    assert letters.replay(id, wait=False).skipped == {"replaying": 1}
+    assert letters.discard(id, assume_lost=True).discarded == 1
+
+
+@pytest.mark.parametrize("known_here", [False, True])
+def test_a_task_that_the_workers_still_lack_is_a_letter_again(shop, name, known_here):
+    letters = DeadLetters(shop.app)
+    shop.app.send_task(name, [7], queue="api")
+    (letter,) = wait_for(lambda: list(letters.list(task=name)))
+    if known_here:
+
+        @shop.app.task(name=name, shared=False, lazy=False)
+        def plain(n): ...
+
+    report = letters.replay(letter.id)
+    assert (report.untracked, report.failed) == (known_here, not known_here)
+    (again,) = wait_for(lambda: list(letters.list(task=name)))
+    assert (again.id, again.args, again.replaying_since) == (letter.id, letter.args, None)
+    assert again.failed_at > letter.failed_at
+
+
 def test_a_failed_chords_body_does_not_run_and_the_commands_say_so(shop, name):
     result = chord([shop.module.work.s(name, 1)])(shop.module.follow.s(name))
     (letter,) = wait_for_letters(shop, name)
