@@ -128,17 +128,21 @@ def _read_groups(store: Store) -> tuple[int, dict[str, Cause]]:
 
 
 def _find(store: Store, name: str) -> list[_Found]:
-    """The letters with that task id or correlation id, or the one whose id starts so."""
+    """The letters with that task id or correlation id, or the one with any id that starts so."""
     if found := list(_starting_with(store, f"n{name}\0", _PAGE)):
         return found
-    for prefix in (f"i{name.lower()}", f"n{name}"):
-        found = list(islice(_starting_with(store, prefix, 6), 6))
-        ids = sorted({letter.position[TIME_DIGITS:] for letter in found})
-        if len(ids) > 1:
-            raise BadRequest(f"{name!r} could be {' or '.join(ids[:3])}: give more of the id")
-        if ids:
-            return found[:1]
-    raise NoSuchLetter(f"no dead letter has the id, task id or correlation id {name!r}")
+    by_id = {
+        letter.position[TIME_DIGITS:]: letter
+        for prefix in (f"i{name.lower()}", f"n{name}")
+        for letter in islice(_starting_with(store, prefix, 6), 6)
+    }
+    if name.lower() in by_id:  # the id of another copy of the call may start with it
+        return [by_id[name.lower()]]
+    if len(by_id) > 1:
+        raise BadRequest(f"{name!r} could be {' or '.join(sorted(by_id)[:3])}: give more of the id")
+    if not by_id:
+        raise NoSuchLetter(f"no dead letter has the id, task id or correlation id {name!r}")
+    return list(by_id.values())
 
 
 def _starting_with(store: Store, prefix: str, size: int) -> Iterator[_Found]:

@@ -158,6 +158,19 @@ def test_finding_a_letter_by_any_of_its_ids(idle, letters):
     assert letters.count() == 2
 
 
+def test_a_whole_id_is_found_though_a_longer_one_starts_with_it(idle, letters):
+    ids = store_letters(idle, [make_letter(id="a" * 20 + tail) for tail in ("", "b" * 8, "c" * 8)])
+    assert [letters.show(id).id for id in ids] == ids
+    assert ids[1] in dlq(idle, "show", "a" * 10, exit_code=2).said
+
+
+def test_a_short_id_must_be_unique_among_ids_of_every_sort(idle, letters):
+    meant = make_letter(id="0" * 20, task_id="beef1234-5678")
+    store_letters(idle, [meant, make_letter(id="beef" + "0" * 16, task_id="other")])
+    assert "give more of the id" in dlq(idle, "discard", "beef", "--yes", exit_code=2).said
+    assert (letters.count(), letters.show("beef1").id) == (2, "0" * 20)
+
+
 def test_summary_keeps_bugs_apart_from_declines(mixed):
     bugs, declines = dlq_json(mixed, "summary")
     assert (bugs["count"], bugs["first_release"], bugs["release"]) == (5, "r1", "r2")
