@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from celery_resilience.deadletters.errors import DeadLetterError
 from celery_resilience.deadletters.operation import Operation, Report, Skip
-from celery_resilience.deadletters.rows import Doubt, Row, read_rows
+from celery_resilience.deadletters.rows import Doubt, Row, as_dict, read_rows
 from celery_resilience.deadletters.selection import Selection
 from celery_resilience.deadletters.sender import Ready, Sender
 
@@ -61,11 +61,15 @@ def _choose(row: Row, step: str | None) -> Doubt | Skip:
 
 
 def _was_settled(operation: Operation, old: Row, doubt: Doubt) -> bool:
-    """Duplicates share an effect, so the word on an earlier letter may have covered this one."""
-    return any(
-        row.seen == old.seen and all(other.effect != doubt.effect for other in row.doubts)
-        for row in read_rows(operation.store, [old.position])
-    )
+    """Duplicates share an effect, so the word on an earlier letter may have covered this one.
+
+    Someone else's opposite word does not count: a job sent on after that would run its effect.
+    """
+    for row in read_rows(operation.store, [old.position], "effects"):
+        if row.seen == old.seen and all(other.effect != doubt.effect for other in row.doubts):
+            done = {effect.decode() for effect, _, flat in row.effects if "done" in as_dict(flat)}
+            return (doubt.effect in done) == (operation.action == "applied")
+    return False
 
 
 def _send_on(operation: Operation, sender: Sender, resolved: Row) -> bool:

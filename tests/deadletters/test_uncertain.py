@@ -1,11 +1,13 @@
 """Letters whose effect is possibly applied: no command may repeat it, or forget it."""
 
 import io
+import json
 
 import pytest
 from celery import chord
 
 from celery_resilience import DeadLetters
+from celery_resilience.deadletters.operation import Operation
 from celery_resilience.deadletters.retention import Retention
 from harness import wait_for
 from tests.deadletters.support import dlq, dlq_json, fix, wait_for_letters
@@ -124,6 +126,18 @@ def test_one_word_covers_duplicates_and_sends_each_on(shop, name):
     assert effects(shop, name) == 1
 
 
+def test_a_job_is_not_sent_on_after_someone_elses_opposite_word(shop, name, monkeypatch):
+    letter, letters = uncertain_charge(shop, name), DeadLetters(shop.app)
+
+    def resolve_meanwhile(operation, row):
+        monkeypatch.undo()
+        assert letters.resolve(letter.id, applied=False).resolved == 1
+
+    monkeypatch.setattr(Operation, "busy", resolve_meanwhile)
+    report = letters.resolve(letter.id, applied=True)
+    assert (report.sent, report.skipped, report.ok) == (0, {"changed": 1}, False)
+
+
 def exported(project, letter):
     file = io.BytesIO()
     DeadLetters(project.app).export(file, letter.id)
@@ -174,6 +188,16 @@ def test_an_import_does_not_bring_back_a_resolved_doubt(shop, name):
     letters.resolve(letter.id, applied=False)
     assert letters.import_(io.BytesIO(data)).skipped == {"present": 1}
     assert not letters.show(letter.id).uncertain
+
+
+def test_an_imported_doubt_that_is_older_sets_the_window(shop, name):
+    """As when a store was lost, and the call was made again before the letters were restored."""
+    letter, letters = uncertain_charge(shop, name, "charge_deduped"), DeadLetters(shop.app)
+    older = json.loads(exported(shop, letter).replace(letter.id.encode(), b"1" * 20))
+    older["effects"][0]["doubt"] -= 3_600_000
+    assert letters.import_(io.BytesIO(json.dumps(older).encode())).imported == 1
+    assert letters.replay(partition=name).skipped == {"uncertain": 2}
+    assert effects(shop, name) == 1
 
 
 def test_an_import_refuses_a_second_doubt_under_one_key(shop, name):

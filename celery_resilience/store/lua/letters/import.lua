@@ -26,6 +26,10 @@ local function add_effect(job, effect, result)
     if effect.state.done then
       call('HSET', key, 'result', result)
     end
+  elseif found.doubt and effect.state.doubt and effect.state.doubt + 0 < found.doubt + 0 then
+    -- The provider's window runs from the first call, and a later run cannot clear that call.
+    local window = math.min(tonumber(found.window), tonumber(effect.state.window))
+    call('HSET', key, 'doubt', effect.state.doubt, 'window', window, 'prior', 1)
   end
   effects.pin(effect.id, job, effect.pin)
 end
