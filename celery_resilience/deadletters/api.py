@@ -49,7 +49,7 @@ class DeadLetters:
         return self.select(*ids, **filters).count()
 
     def summary(self, *selection: Selection, **filters: Unpack[Filters]) -> Sequence[Group]:
-        return summarize(self.select(*selection, **filters))
+        return summarize(self.select(*selection, **filters), self._runtime.app)
 
     def list(
         self,
@@ -61,17 +61,17 @@ class DeadLetters:
         """The newest first, read from the store as they are asked for."""
         positions = self.select(*ids, **filters).positions(newest_first=not oldest_first)
         rows = read_rows(self._runtime.store, islice(positions, limit), "record", "message")
-        return map(StoredLetter.from_row, rows)
+        return map(self._letter, rows)
 
     def show(self, id: str) -> StoredLetter:
-        return StoredLetter.from_row(self._row(self.select(id)))
+        return self._letter(self._row(self.select(id)))
 
     def advice(self, id: str) -> Sequence[str]:
         """What a replay of the letter would do, and what to do about any doubt."""
         selection = self.select(id)
         row = self._row(selection)
         sender = Sender(self._operation("replay", selection), selection.groups)
-        return advice.explain(StoredLetter.from_row(row), sender.prepare(row), row.now)
+        return advice.explain(self._letter(row), sender.prepare(row), row.now)
 
     def replay(
         self,
@@ -181,6 +181,9 @@ class DeadLetters:
 
     def _operation(self, action: str, detail: object, assume_lost: bool = False) -> Operation:
         return Operation(self._runtime, action, self._by, str(detail), assume_lost=assume_lost)
+
+    def _letter(self, row: Row) -> StoredLetter:
+        return StoredLetter.from_row(row, self._runtime.app)
 
     def _row(self, selection: Selection) -> Row:
         if (count := selection.count()) > 1:

@@ -7,8 +7,7 @@ from celery_resilience.deadletters.filters import Cause
 from celery_resilience.deadletters.operation import Operation, Skip
 from celery_resilience.deadletters.payload import Edit, edited, for_replay
 from celery_resilience.deadletters.rows import Row
-from celery_resilience.deadletters.stored import read_record
-from celery_resilience.errors import Reason
+from celery_resilience.deadletters.stored import NEVER_RAN, read_record, with_declaration
 from celery_resilience.publisher import Publisher
 from celery_resilience.store.envelope import Envelope
 from celery_resilience.tasks.base import plan_of
@@ -54,7 +53,8 @@ class Sender:
         if self._edit:
             plan = plan_of(self._app.tasks.get(cause.task))
             check = plan.check_call if plan and plan.task.typing else None
-            message = edited(self._app, message, self._edit, read_record(row)["parameters"], check)
+            parameters = with_declaration(read_record(row), self._app)["parameters"]
+            message = edited(self._app, message, self._edit, parameters, check)
         message = for_replay(message, row.id, self._operation.id, self._queue, row.now)
         return Ready(row, cause, message, self._is_tracked(cause))
 
@@ -80,7 +80,7 @@ class Sender:
 
     def _is_tracked(self, cause: Cause) -> bool:
         """An untracked job's letter is closed on sending, so in any doubt it is tracked."""
-        if cause.reason not in (Reason.UNREGISTERED, Reason.UNDECODABLE):
+        if cause.reason not in NEVER_RAN:
             return True  # the workers that ran it report on it, whatever this app's code says
         name = cause.task
         if name not in self._plain:

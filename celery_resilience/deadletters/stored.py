@@ -8,10 +8,16 @@ from pydantic import Field, SkipValidation
 from celery_resilience.deadletters.errors import DeadLetterError
 from celery_resilience.deadletters.payload import read_arguments
 from celery_resilience.deadletters.rows import Doubt, Row, time_of
+from celery_resilience.errors import Reason
+from celery_resilience.runtime import runtime_of
 from celery_resilience.store.envelope import Envelope
 from celery_resilience.store.letter import Letter, unpack_record
+from celery_resilience.tasks.base import plan_of
+from celery_resilience.tasks.plan import Plan
 
 FORMAT = Letter.model_fields["version"].default
+#: The worker that wrote such a letter had no task to go by.
+NEVER_RAN = (Reason.UNREGISTERED, Reason.UNDECODABLE)
 
 
 class Event(NamedTuple):
@@ -36,8 +42,8 @@ class StoredLetter(Letter):
     message: SkipValidation[Envelope] = Field(exclude=True, repr=False)
 
     @classmethod
-    def from_row(cls, row: Row) -> Self:
-        record = read_record(row)
+    def from_row(cls, row: Row, app: Any) -> Self:
+        record = with_declaration(read_record(row), app)
         message = read_message(row)
         arguments = read_arguments(message)
         return cls(
@@ -60,6 +66,19 @@ def read_record(row: Row) -> dict[str, Any]:
             f"letter {row.id} is stored in format {record['version']}: upgrade to read it"
         )
     return record
+
+
+def with_declaration(record: dict[str, Any], app: Any) -> dict[str, Any]:
+    """With the names of the task's parameters and secrets, where only `app` knows them."""
+    if record["reason"] not in NEVER_RAN or (task := app.tasks.get(record["task"])) is None:
+        return record
+    plan = plan_of(task) or Plan.of_plain(runtime_of(app), task)
+    assert plan.parameters is not None
+    return {
+        **record,
+        "parameters": record["parameters"] or plan.parameters.positional,
+        "sensitive": record["sensitive"] or plan.sensitive,
+    }
 
 
 def read_message(row: Row) -> Envelope:

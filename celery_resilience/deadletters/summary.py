@@ -32,7 +32,7 @@ class Group(NamedTuple):
     example: str
 
 
-def summarize(selection: Selection) -> list[Group]:
+def summarize(selection: Selection, app: Any) -> list[Group]:
     """The largest group first. It reads two letters of each, however many there are."""
     if selection.ids or len(selection.filters.get("partition", ())) > 1:
         raise BadRequest("a summary takes no ids, and at most one partition")
@@ -48,7 +48,7 @@ def summarize(selection: Selection) -> list[Group]:
         group, count, uncertain, *_, trend = tally
         cause = selection.groups[group]
         # Either letter may have been closed a moment ago.
-        view = View(StoredLetter.from_row(last_row)) if last_row else None
+        view = View(StoredLetter.from_row(last_row, app)) if last_row else None
         groups.append(
             Group(
                 group,

@@ -9,8 +9,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from celery_resilience.deadletters.stored import StoredLetter
-from celery_resilience.errors import Reason
+from celery_resilience.deadletters.stored import NEVER_RAN, StoredLetter
 from celery_resilience.policy.redact import MASK, Redactor
 
 _FRAME = re.compile(r'^  File ".*", line \d+, in .*$', re.MULTILINE)
@@ -32,7 +31,7 @@ class View:
             sensitive=letter.sensitive,
             headers=headers if letter.readable else None,
         )
-        never_ran = letter.reason in (Reason.UNDECODABLE, Reason.UNREGISTERED)
+        never_ran = letter.reason in NEVER_RAN
         #: The secrets of a body that is not read are unknown, and an error may quote any of them.
         self.withholds_errors = not (reveal or letter.readable or never_ran)
 

@@ -230,6 +230,16 @@ def test_secrets_are_masked_unless_revealed_and_replayed_true(shop, name, serial
     assert shop.ledger.count("ran", name=name, iban=secrets["iban"]) == 2
 
 
+def test_a_task_that_no_worker_knew_is_masked_and_corrected_as_it_is_declared(idle, letters):
+    arguments = ["a", 1, "DE8937040044", "hunter22"]
+    (id,) = store_letters(
+        idle, [make_letter(idle.module.work.name, arguments, reason="unregistered")]
+    )
+    for command in (["list"], ["show", id]):
+        assert dlq_json(idle, *command)[0]["args"] == ["a", 1, "***", "***"]
+    assert letters.replay(id, set={"n": 2}, wait=False).sent == 1
+
+
 def test_the_producers_own_masks_are_kept(idle):
     letter, message = make_letter(args=["visible", "4111-1111"], causes=("E: bad 4111-1111",))
     message.headers["argsrepr"] = "('visible', '<card>')"
