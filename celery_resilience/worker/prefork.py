@@ -2,6 +2,7 @@
 
 import heapq
 import select
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,6 +19,19 @@ def tune(pool: Any, hub: Any) -> None:
     hub.call_soon(_replace_tick, pool._pool, hub)  # once the pool has registered too
     _keep_partial_reads(pool._pool._result_handler)
     _watch_dying_processes_again(pool._pool._pool)
+    pool.flush = partial(_flush_unsent_jobs, pool._pool)
+
+
+def _flush_unsent_jobs(processes: Any) -> None:
+    """Celery also forgets a job that a process has just been sent, and then stops 30 s late."""
+    sent = [job for job in processes._cache.values() if job._write_to and not job._accepted]
+    for job in sent:
+        job._accepted = True
+    try:
+        processes.flush()
+    finally:
+        for job in sent:
+            job._accepted = job._time_accepted is not None
 
 
 def _watch_dying_processes_again(processes: list[Any]) -> None:

@@ -93,6 +93,8 @@ def test_the_prefork_pool_dispatches_as_our_tuning_assumes():
         "active_writes = self._active_writes",
         "busy_workers = self._busy_workers",
         "job._payload = memoryview(header), memoryview(body), body_size",
+        "job._write_to = proc",
+        "if not job._accepted:",
         "while Hw < 4:",
         "while Bw < body_size:",
     ):

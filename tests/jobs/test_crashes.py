@@ -1,5 +1,6 @@
 """Jobs that kill their process, their worker, or run past their time limit."""
 
+import os
 import signal
 
 import pytest
@@ -148,3 +149,32 @@ def test_a_cold_shutdown_hands_running_jobs_on(project, ledger):
     project.worker()
     ledger.wait("started", count=2)
     assert not letters(project)
+
+
+def test_a_warm_shutdown_sees_out_a_job_that_has_just_been_sent_to_the_pool(project, ledger):
+    app = write(
+        project,
+        """
+        from celery.signals import task_received
+
+        install(app)
+        task_received.connect(lambda **_: note("received"), weak=False)
+
+        @app.task(base=ResilientTask)
+        def work():
+            note("work")
+        """,
+    )
+    worker = project.worker(concurrency=1)
+    app.work.delay()
+    (first,) = ledger.wait("work")
+    wait_for(lambda: project.app.control.inspect(timeout=10, limit=1).active() == {worker.name: []})
+    os.kill(first["pid"], signal.SIGSTOP)
+    app.work.delay()
+    ledger.wait("received", count=2)
+    assert project.app.control.ping(timeout=10, limit=1)  # by now the job is in the pipe
+    worker.signal(signal.SIGTERM)
+    wait_for(lambda: not project.app.control.ping(timeout=1, limit=1))
+    os.kill(first["pid"], signal.SIGCONT)
+    assert worker.wait(20) == 0
+    assert (ledger.count("work"), project.depth()) == (2, 0)

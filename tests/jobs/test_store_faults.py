@@ -115,19 +115,15 @@ def test_no_job_is_lost_if_its_worker_is_killed_while_releasing_it(project, ledg
 
 def test_a_job_that_is_released_twice_has_one_line_of_retries(project, ledger):
     app = write(project, SOURCE.replace("policy=FAST", "policy=RetryPolicy(max_attempts=6)"))
+    pause(project, app.work.name)
     worker = project.worker()
-    result = app.work.apply_async(["twice", 99], countdown=3600)
+    result = app.work.delay("twice", 99)
     wait_for(lambda: waiting(project, app.work.name))
     worker.stop()
-    store = project.app.resilience.store
-    for key in store.redis.keys(f"{store.prefix}*"):
-        if store.redis.type(key) == b"zset":
-            store.redis.zadd(key, dict.fromkeys(store.redis.zrange(key, 0, -1), 0))  # all due
+    pause(project, app.work.name, paused=False)
     Scheduler(project.app.resilience).tick()
     broker = project.redis.client()
-    broker.lpush(
-        "celery", broker.lindex("celery", 0).replace(b'"delivery_tag": "', b'"delivery_tag": "2')
-    )
+    broker.lpush("celery", broker.lindex("celery", 0))
     assert project.depth() == 2
 
     project.worker(concurrency=1)

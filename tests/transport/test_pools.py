@@ -60,6 +60,9 @@ def test_a_reconnect_neither_repeats_nor_strands_a_job(project, ledger, pool):
             project.module.job.delay("also running", "gate")
             project.module.job.delay("prefetched")
             ledger.wait("received", name="prefetched")
+            # A job that the main process has not yet seen start is taken for a prefetched one.
+            inspect = project.app.control.inspect(timeout=10, limit=1)
+            wait_for(lambda: [len(jobs) for jobs in (inspect.active() or {}).values()] == [2])
         jobs = {*names(ledger.read("received")), "sent later"}
         proxy.drop_connections()
         wait_for(lambda: worker.logs().count("Connected to") == 2)
