@@ -13,6 +13,8 @@ _SWEEP_INTERVAL = 1.0
 
 def tune(pool: Any, hub: Any) -> None:
     """Call as the worker registers with `hub`, which it does again on each reconnect."""
+    if pool._pool is None:  # a cold shutdown has ended it during the reconnect
+        return
     hub.call_repeatedly(_SWEEP_INTERVAL, _drop_cancelled_timers, hub.timer)
     # Celery often looks for a dead process an instant too soon, and then not for 5 s.
     hub.call_repeatedly(_SWEEP_INTERVAL, pool.maintain_pool)
