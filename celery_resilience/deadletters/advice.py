@@ -26,9 +26,6 @@ FAILED_CHORD = (
     "its chord has already failed, so the chord's body will not run, even if the job succeeds. "
     "With hold_chord=True on the task, a chord waits for the replay"
 )
-UNTRACKED = (
-    "a plain task reports no outcome, so its letter is closed as soon as the broker has the job"
-)
 _BY_REASON = {
     Reason.KEY_CONFLICT: "Its key was used with other arguments, so it will fail in the same way "
     "unless the arguments are corrected (--set).",
@@ -61,8 +58,6 @@ def _about_replay(letter: StoredLetter, job: Ready) -> list[str]:
         lines.append("Its expiry has passed, and would be dropped.")
     if letter.has_canvas and not letter.chord:
         lines.append("If it succeeds, its chain or callbacks continue.")
-    if not job.tracked:
-        lines.append(f"Note that {UNTRACKED}.")
     if letter.reason in _BY_REASON:
         lines.append(_BY_REASON[letter.reason])
     return lines

@@ -34,8 +34,6 @@ class ReplayReport(Report):
     failed: int = 0
     #: Domain failures that came back the same.
     declined: int = 0
-    #: Jobs of plain tasks, whose letters were closed on sending.
-    untracked: int = 0
     #: Jobs whose chord has already failed, so that its body will not run.
     failed_chords: int = 0
     #: The codes of the failed and the declined.
@@ -46,7 +44,7 @@ class ReplayReport(Report):
 
     @property
     def pending(self) -> int:
-        return self.sent - self.untracked - self.succeeded - self.failed - self.declined
+        return self.sent - self.succeeded - self.failed - self.declined
 
     @property
     def ok(self) -> bool:
@@ -59,7 +57,6 @@ class ReplayReport(Report):
 
     def note_sent(self, job: Ready) -> None:
         self.sent += 1
-        self.untracked += not job.tracked
         self.failed_chords += job.row.chord == "failed"
         self.queues[job.message.routing_key] += 1
 
@@ -167,7 +164,7 @@ class Replay:
                 report.skip(result, job.row.id)
             elif result is None:
                 report.note_sent(job)
-                if wait and job.tracked:
+                if wait:
                     self._pending[job.row.id] = job.row.run, job.cause
         self._pace.spend(results.count(None))
         self._progressed_at = time.monotonic()

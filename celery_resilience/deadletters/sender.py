@@ -7,7 +7,7 @@ from celery_resilience.deadletters.filters import Cause
 from celery_resilience.deadletters.operation import Operation, Skip
 from celery_resilience.deadletters.payload import Edit, edited, for_replay
 from celery_resilience.deadletters.rows import Row
-from celery_resilience.deadletters.stored import NEVER_RAN, read_record, with_declaration
+from celery_resilience.deadletters.stored import read_record, with_declaration
 from celery_resilience.publisher import Publisher
 from celery_resilience.store.envelope import Envelope
 from celery_resilience.tasks.base import plan_of
@@ -17,8 +17,6 @@ class Ready(NamedTuple):
     row: Row
     cause: Cause
     message: Envelope
-    #: False for a plain task, whose outcome no worker reports.
-    tracked: bool
 
 
 class Sender:
@@ -34,7 +32,6 @@ class Sender:
         self._publisher = Publisher(self._app)
         #: The parts of a letter that `prepare` reads.
         self.needs = ("message", "record") if edit else ("message",)
-        self._plain: dict[str, bool] = {}
 
     def close(self) -> None:
         self._publisher.close()
@@ -56,7 +53,7 @@ class Sender:
             parameters = with_declaration(read_record(row), self._app)["parameters"]
             message = edited(self._app, message, self._edit, parameters, check)
         message = for_replay(message, row.id, self._operation.id, self._queue, row.now)
-        return Ready(row, cause, message, self._is_tracked(cause))
+        return Ready(row, cause, message)
 
     def send(self, batch: Sequence[Ready]) -> list[Skip | Exception | None]:
         """For each: None if the broker has it, or the broker's error, or why it was not sent."""
@@ -68,24 +65,9 @@ class Sender:
         claimed = [job for job, is_ours in zip(batch, verdicts, strict=True) if is_ours]
         errors = self._publisher.publish([job.message for job in claimed]) if claimed else []
 
-        fates: dict[str, list[str]] = {"published": [], "untracked": [], "refused": []}
+        fates: dict[str, list[str]] = {"published": [], "refused": []}
         for job, error in zip(claimed, errors, strict=True):
-            fate = "refused" if error else "published" if job.tracked else "untracked"
-            fates[fate].append(job.row.id)
-        operation.store.call(
-            "letters/confirm", {"replay": operation.id, "key_ttl": operation.key_ttl, **fates}
-        )
+            fates["refused" if error else "published"].append(job.row.id)
+        operation.store.call("letters/confirm", {"replay": operation.id, **fates})
         results = iter(errors)
         return [next(results) if is_ours else Skip.CHANGED for is_ours in verdicts]
-
-    def _is_tracked(self, cause: Cause) -> bool:
-        """An untracked job's letter is closed on sending, so in any doubt it is tracked."""
-        if cause.reason not in NEVER_RAN:
-            return True  # the workers that ran it report on it, whatever this app's code says
-        name = cause.task
-        if name not in self._plain:
-            task = self._app.tasks.get(name)
-            settings = self._operation.runtime.settings
-            captured = settings.capture_all and not name.startswith("celery.")
-            self._plain[name] = task is not None and plan_of(task) is None and not captured
-        return not self._plain[name]

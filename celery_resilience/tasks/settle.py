@@ -162,6 +162,13 @@ class Settler:
         arguments = self._arguments("release")
         self.plan.link.defer(partial(self.plan.link.call, "settle", arguments, self.key_result))
 
+    def now_or_later(self, write: partial[Any]) -> None:
+        """For a plain task, which may not be safe to repeat: its message never goes back."""
+        try:
+            write()
+        except StoreUnavailable:
+            self.plan.link.defer(write)
+
     def _start_deadline(self) -> None:
         history, allowed = self.job.history, self.plan.policy.deadline
         if history.deadline is None and allowed:

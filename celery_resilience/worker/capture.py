@@ -9,7 +9,7 @@ from celery import signals as celery_signals
 from celery.exceptions import Reject, TimeLimitExceeded, WorkerLostError
 
 from celery_resilience.classifiers import classify
-from celery_resilience.errors import WORKER_LOST, Failure, Kind, Reason, StoreUnavailable
+from celery_resilience.errors import WORKER_LOST, Failure, Kind, Reason
 from celery_resilience.policy.decide import DeadLetter
 from celery_resilience.runtime import runtime_of
 from celery_resilience.tasks.job import Delivery, Job
@@ -40,7 +40,7 @@ def execute_plain(name: str, request: dict[str, Any], body: Any, delivery: Any) 
     if isinstance(error, Reject) and not error.requeue:
         _bury(settler, error)
     elif not outcome[0] and settler.job.past and settler.job.past.replay:
-        _now_or_later(settler, partial(settler.end, "done"))
+        settler.now_or_later(partial(settler.end, "done"))
     return outcome
 
 
@@ -89,12 +89,4 @@ def _bury(settler: Settler, error: BaseException) -> None:
     settler.note_failure(error, failure, None)
     transient = Reason.CRASHED if failure.code == WORKER_LOST else Reason.EXHAUSTED
     letter = DeadLetter(_REASONS.get(failure.kind, transient))
-    _now_or_later(settler, partial(settler.carry_out, letter))
-
-
-def _now_or_later(settler: Settler, write: partial[Any]) -> None:
-    """A plain task may not be safe to repeat, so its message never goes back to the broker."""
-    try:
-        write()
-    except StoreUnavailable:
-        settler.plan.link.defer(write)
+    settler.now_or_later(partial(settler.carry_out, letter))

@@ -10,17 +10,20 @@ from typing import Any
 from celery import signals as celery_signals
 from celery.app.task import Context
 from celery.exceptions import InvalidTaskError, NotRegistered
+from celery.utils.imports import symbol_by_name
 from celery.utils.log import get_logger
 
 from celery_resilience.errors import Failure, Kind, Reason, StoreUnavailable
 from celery_resilience.policy.decide import DeadLetter, Wait, decide_unregistered
 from celery_resilience.policy.describe import clip
+from celery_resilience.store.envelope import HISTORY_HEADER
 from celery_resilience.tasks.base import plan_of
 from celery_resilience.tasks.job import Job
 from celery_resilience.tasks.plan import Plan
 from celery_resilience.tasks.settle import Settler
 from celery_resilience.transport import JUNK_CONTENT_TYPE
 from celery_resilience.worker.host import Host
+from celery_resilience.worker.request import TrackedRequest
 from celery_resilience.worker.scheduler import HAND_BACK_DELAY
 
 logger = get_logger(__name__)
@@ -51,6 +54,8 @@ class Guards:
                 _check(message, known)
             except Exception as error:
                 return self.undecodable(message, error)
+            if HISTORY_HEADER in message.headers:
+                self._close_letter_of_plain_task(message)
             try:
                 return handle(message)
             except (TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -78,6 +83,17 @@ class Guards:
             celery_signals.task_unknown.send(
                 sender=self._consumer, message=message, exc=error, name=job.name, id=job.task_id
             )
+
+    def _close_letter_of_plain_task(self, message: Any) -> None:
+        """Nothing will report how its replay ends. From here on it is as safe as any plain job."""
+        task = self._consumer.app.tasks.get(
+            (message.headers.get("task")) or message.decode()["task"]
+        )
+        if task is None or issubclass(symbol_by_name(task.Request), TrackedRequest):
+            return
+        settler = self._settler(message)
+        if settler.job.past and settler.job.past.replay:
+            settler.now_or_later(partial(settler.end, "done"))
 
     def _settler(self, message: Any) -> Settler:
         runtime, delivery = self._host.runtime, self._host.delivery_of(message)

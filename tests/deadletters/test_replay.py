@@ -238,19 +238,19 @@ def test_only_one_letter_is_corrected_at_a_time(idle):
     assert "one letter at a time" in said
 
 
-def test_a_plain_tasks_letter_closes_when_it_is_sent(idle, letters):
-    store_letters(idle, [make_letter("celery.accumulate", reason="unregistered")])
-    assert "a plain task reports no outcome" in dlq(idle, "replay", "--all", "-y", "--no-wait").said
-    assert (letters.count(), idle.depth("api")) == (0, 1)
+def test_a_plain_tasks_letter_closes_when_a_worker_takes_the_job(shop):
+    task = "celery.accumulate"
+    store_letters(shop, [make_letter(task, reason="unregistered")])
+    letters = DeadLetters(shop.app)
+    assert letters.replay(task=task).succeeded == 1
+    assert not list(letters.list(task=task))
 
 
-@pytest.mark.parametrize(
-    ("task", "reason"), [("nobody.knows", "unregistered"), ("celery.accumulate", "bug")]
-)
-def test_a_letter_outlives_the_publish_unless_its_task_is_surely_plain(idle, letters, task, reason):
-    (id,) = store_letters(idle, [make_letter(task, reason=reason)])
+@pytest.mark.parametrize("task", ["nobody.knows", "celery.accumulate"])
+def test_a_letter_outlives_the_publish(idle, letters, task):
+    (id,) = store_letters(idle, [make_letter(task, reason="unregistered")])
     report = letters.replay(id, wait=False)
-    assert (report.sent, report.untracked, idle.depth("api")) == (1, 0, 1)
+    assert (report.sent, idle.depth("api")) == (1, 1)
     assert letters.show(id).replaying_since
     assert letters.replay(id, wait=False).skipped == {"replaying": 1}
     assert letters.discard(id, assume_lost=True).discarded == 1
@@ -267,7 +267,7 @@ def test_a_task_that_the_workers_still_lack_is_a_letter_again(shop, name, known_
         def plain(n): ...
 
     report = letters.replay(letter.id)
-    assert (report.untracked, report.failed) == (known_here, not known_here)
+    assert report.failed == 1
     (again,) = wait_for(lambda: list(letters.list(task=name)))
     assert (again.id, again.args, again.replaying_since) == (letter.id, letter.args, None)
     assert again.failed_at > letter.failed_at

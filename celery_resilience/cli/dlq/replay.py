@@ -136,15 +136,13 @@ def _outcome(report: "ReplayReport", dry_run: bool, wait: bool) -> str:
 
 
 def _remarks(report: "ReplayReport") -> Iterator[str]:
-    from celery_resilience.deadletters.advice import FAILED_CHORD, UNTRACKED
+    from celery_resilience.deadletters.advice import FAILED_CHORD
 
     if report.codes:
         codes = ", ".join(f"{code} ({count:,})" for code, count in report.codes.most_common())
         yield f"Dead letters again: {codes}."
     if report.failed_chords:
         yield f"For {count_of(report.failed_chords, 'job')}, {FAILED_CHORD}."
-    if report.untracked:
-        yield f"For {count_of(report.untracked, 'job')}, note that {UNTRACKED}."
     if report.stopped:
         yield f"Stopped: {report.stopped}."
         yield "Nothing is lost. To carry on, run the same command again."
