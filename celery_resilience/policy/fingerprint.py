@@ -8,6 +8,7 @@ from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
 from hashlib import blake2b
+from operator import itemgetter
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
@@ -24,11 +25,11 @@ def canonical(value: Any) -> Any:
     """Plain JSON for `value`. All but scalars are tagged lists, so that types cannot collide."""
     if value is None or type(value) in (str, int, bool):
         return value
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return ["list", *map(canonical, value)]
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):
         pairs = [(_encode(canonical(name)), canonical(item)) for name, item in value.items()]
-        return ["map", *sorted(pairs, key=lambda pair: pair[0])]
+        return ["map", *sorted(pairs, key=itemgetter(0))]
     if isinstance(value, Enum):
         return canonical(value.value)
     if isinstance(value, str | int):

@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from celery_resilience.errors import (
@@ -38,6 +37,10 @@ class Interrupt(BaseException):
         #: None if the store is down, so that the message has to go back to the broker.
         self.decision = decision
         self.error = error
+
+
+class _Held(Exception):
+    """The circuit has just been paused or opened."""
 
 
 @dataclass(slots=True)
@@ -112,8 +115,16 @@ class Admission:
         lane = past.lane if past else None
         # After a rename, the lane that released the job has to hear that nothing more will come.
         left = lane if lane != (plan.circuit, self._settler.gate["partition"]) else None
-        if key or held or limited or left or (past and past.probe):
+        needs_gate = bool(held or limited or left or (past and past.probe))
+        if key and not needs_gate:
+            try:
+                stored = self._admit("claim", key, circuit=plan.circuit)
+            except _Held:
+                needs_gate = held = True
+        if needs_gate:
+            self._settler.passed_gate = True
             stored = self._admit(
+                "admit",
                 key,
                 gate=self._settler.gate,
                 held=held,
@@ -139,12 +150,12 @@ class Admission:
 
     def claim_step(self, step: Effect) -> bytes | None:
         self.tracked = self._settler.has_steps = True
-        return self._admit(step)
+        return self._admit("claim", step)
 
     def end_step(self, step: Effect, status: str, result: bytes = b"") -> None:
         self.note_ending(step, status)
         if status != "unknown":
-            write = self._end_effect(step, status, result)
+            write = self._settler.effect_writer(step.ending(status), result)
             try:
                 write()
             except StoreUnavailable:
@@ -155,7 +166,7 @@ class Admission:
         if status == "done" or (status == "not_applied" and not effect.prior_doubt):
             self.doubts.pop(effect.id, None)
 
-    def _admit(self, effect: Effect | None, **arguments: Any) -> bytes | None:
+    def _admit(self, script: str, effect: Effect | None, **arguments: Any) -> bytes | None:
         job, asked_at = self._job, time.time()
         if effect:
             self._settler.pins[effect.id] = effect.fingerprint
@@ -164,25 +175,27 @@ class Admission:
                 "print": effect.fingerprint,
                 "guarded": effect.guarded,
                 "window": milliseconds(effect.window or 0),
-                "is_step": effect.is_step,
-                "step": effect.step_name,
             }
+            if effect.is_step:
+                arguments["effect"].update(is_step=True, step=effect.step_name)
         arguments.update(job=job.id, token=job.delivery.token)
         try:
-            verdict, *details = self._plan.link.call("admit", arguments)
+            verdict, *details = self._plan.link.call(script, arguments)
         except StoreNotAsked:
             raise Interrupt(None) from None
         except StoreUnavailable:
             # The claim may have been made, and the body has certainly not run.
             self.tracked = True
             if effect:
-                self._plan.link.defer(self._end_effect(effect, "not_applied", b""))
+                self._plan.link.defer(self._settler.effect_writer(effect.ending("not_applied")))
             raise Interrupt(None) from None
 
         if verdict == b"done":
             result, pinned = details  # by an earlier run, whose message may not say so
             self.tracked |= bool(pinned)
             return bytes(result)
+        if verdict == b"held":
+            raise _Held
         if verdict != b"run":
             raise self._refusal(verdict.decode(), effect, details)
         probe, repeatable_for, prior_doubt = details
@@ -201,14 +214,6 @@ class Admission:
         wait = Wait(Why(verdict), details[0] / 1000)
         falls_back = wait.why is Why.BREAKER and self._plan.fallback is not None
         return Interrupt(FallBack(wait) if falls_back else wait)
-
-    def _end_effect(self, effect: Effect, status: str, result: bytes) -> partial[Any]:
-        arguments = {
-            "effect": effect.ending(status),
-            "token": self._job.delivery.token,
-            "key_ttl": milliseconds(self._plan.runtime.settings.key_ttl),
-        }
-        return partial(self._plan.link.call, "end_effect", arguments, result)
 
     def _count_start(self) -> None:
         job, history = self._job, self._job.history

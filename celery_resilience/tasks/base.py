@@ -12,6 +12,7 @@ from celery_resilience.settings import Classifier, Dependency
 from celery_resilience.store.letter import Letter
 from celery_resilience.tasks.attempt import Attempt, run_of
 from celery_resilience.tasks.backlog import continues_work
+from celery_resilience.tasks.countdown import CountdownProducer
 from celery_resilience.tasks.declaration import TaskOptions, check_in_app, refuse_instance_options
 from celery_resilience.tasks.manual_retry import RETRY_OPTIONS, observe_retry, request_retry
 from celery_resilience.tasks.plan import Plan
@@ -122,10 +123,17 @@ class ResilientTask(Task):
         return signature
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *rest: Any, **options: Any) -> Any:
-        backlog = self.plan.backlog if _is_resilient(self.name) else None
-        if backlog and not (self.app.conf.task_always_eager or continues_work(self.app, options)):
-            backlog.admit(options.get("producer"))
-        return super().apply_async(args, kwargs, *rest, **options)
+        plan, send = plan_of(self), super().apply_async
+        is_delayed = options.get("countdown") or options.get("eta")
+        if not (plan and (plan.backlog or is_delayed)) or self.app.conf.task_always_eager:
+            return send(args, kwargs, *rest, **options)
+        if plan.backlog and not continues_work(self.app, options):
+            plan.backlog.admit(options.get("producer"))
+        # A caller's own connection may lead to another broker than the one that the store feeds.
+        if not is_delayed or rest or options.keys() & {"producer", "publisher", "connection"}:
+            return send(args, kwargs, *rest, **options)
+        with self.app.producer_or_acquire() as producer:
+            return send(args, kwargs, producer=CountdownProducer(plan, producer), **options)
 
     def start_strategy(self, app: Any, consumer: Any, **kwargs: Any) -> Any:
         plan_of(self)  # a worker must not start with a task that its app is not set up for

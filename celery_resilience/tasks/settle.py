@@ -47,6 +47,8 @@ class Settler:
     #: The job waits in the store, for another run.
     parked = False
     has_steps = False
+    #: The run has asked the store about its breaker and limits, and may hold a slot or a probe.
+    passed_gate = False
     #: The job's partition and key have been worked out, or tried.
     located = False
     _earlier_failures = 0
@@ -133,6 +135,9 @@ class Settler:
         return True
 
     def succeed(self, tracked: bool, duplicate: bool) -> None:
+        if self.key_ending and not (self.job.past or self.has_steps or self.passed_gate):
+            self.effect_writer(self.key_ending, self.key_result, self.job.id)()
+            tracked = False  # there is nothing else to settle
         if tracked:
             self.end("done")
         elif not (duplicate or self.gate["partition"]):
@@ -156,6 +161,18 @@ class Settler:
             if self.key_ending or (past and past.replay):
                 raise
             self.plan.link.defer(partial(self.plan.link.call, "settle", self._arguments(how), b""))
+
+    def effect_writer(
+        self, ending: dict[str, Any], result: bytes = b"", finished_job: str | None = None
+    ) -> partial[Any]:
+        """A call that records how one effect ended."""
+        arguments = {
+            "effect": ending,
+            "token": self.job.delivery.token,
+            "key_ttl": milliseconds(self.plan.runtime.settings.key_ttl),
+            "job": finished_job,
+        }
+        return partial(self.plan.link.call, "end_effect", arguments, result)
 
     def release_later(self) -> None:
         """For a message that goes back to the broker: free what its run holds, once we can."""

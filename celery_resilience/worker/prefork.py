@@ -1,7 +1,7 @@
 """Tunes Celery's prefork pool in place. What it does with each job stays the same."""
 
-import heapq
 import select
+import time
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,11 +15,14 @@ def tune(pool: Any, hub: Any) -> None:
     """Call as the worker registers with `hub`, which it does again on each reconnect."""
     if pool._pool is None:  # a cold shutdown has ended it during the reconnect
         return
-    hub.call_repeatedly(_SWEEP_INTERVAL, _drop_cancelled_timers, hub.timer)
+    timers = _LateTimers(pool._pool)
+    hub.call_repeatedly(_SWEEP_INTERVAL, timers.sweep)
     # Celery often looks for a dead process an instant too soon, and then not for 5 s.
     hub.call_repeatedly(_SWEEP_INTERVAL, pool.maintain_pool)
-    hub.call_soon(_replace_tick, pool._pool, hub)  # once the pool has registered too
-    _keep_partial_reads(pool._pool._result_handler)
+    # These two once the pool has registered too.
+    hub.call_soon(timers.take_over)
+    hub.call_soon(_replace_tick, pool._pool, hub)
+    _keep_partial_reads(pool._pool._result_handler, hub)
     _watch_dying_processes_again(pool._pool._pool)
     pool.flush = partial(_flush_unsent_jobs, pool._pool)
 
@@ -43,18 +46,22 @@ def _watch_dying_processes_again(processes: list[Any]) -> None:
             del process._sentinel_poll
 
 
-def _keep_partial_reads(results: Any) -> None:
+def _keep_partial_reads(results: Any, hub: Any) -> None:
     """A reconnect drops the reader of a half-read result, and its process is never heard again."""
     if "_recv_message" in vars(results):
         return
     begin = results._recv_message
     readers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
+    def read_next_result(fd: int, handler: Any, *args: Any) -> None:
+        if hub.readers.get(fd, (None,))[0] is not handler:  # saves a system call for each result
+            hub.add_reader(fd, handler, *args)
+
     def resume_or_begin(add_reader: Any, fd: int, callback: Any) -> Any:
         process = results.fileno_to_outq[fd]
         reader = readers.get(process)
         if reader is None or not reader.gi_suspended:
-            reader = readers[process] = begin(add_reader, fd, callback)
+            reader = readers[process] = begin(read_next_result, fd, callback)
         return reader
 
     results._recv_message = resume_or_begin
@@ -87,9 +94,30 @@ def _in_one_write(job: Any) -> None:
         job._payload = (memoryview(b"".join((header, body))), body, 0)
 
 
-def _drop_cancelled_timers(timer: Any) -> None:
-    """kombu keeps a cancelled timer until it is due: for a job's time limit, minutes."""
-    live = [scheduled for scheduled in timer._queue if not scheduled.entry.canceled]
-    if len(live) < len(timer._queue):
-        heapq.heapify(live)
-        timer._queue[:] = live
+class _LateTimers:
+    """Sets the timers of a long time limit only for a job that is still running at a sweep.
+
+    kombu keeps a cancelled timer until it is due, so a timer for each job would pile up.
+    """
+
+    def __init__(self, processes: Any) -> None:
+        self._processes = processes
+        self._set_now: Any = None
+
+    def take_over(self) -> None:
+        self._set_now = self._processes.on_timeout_set
+        self._processes.on_timeout_set = self._on_start
+
+    def _on_start(self, job: Any, soft: float | None, hard: float | None) -> None:
+        if (soft or hard or 0) > 3 * _SWEEP_INTERVAL:
+            job.lacks_timers = True
+        else:
+            self._set_now(job, soft, hard)
+
+    def sweep(self) -> None:
+        for job in list(self._processes._cache.values()):
+            if self._set_now and vars(job).pop("lacks_timers", False):
+                elapsed = time.monotonic() - job._time_accepted
+                limits = (job._soft_timeout, job._timeout)
+                soft, hard = (limit and max(limit - elapsed, 0.001) for limit in limits)
+                self._set_now(job, soft, hard)

@@ -67,13 +67,15 @@ def test_chains_groups_chords_and_links_survive_retries(shop):
     shop.ledger.wait("total", values=42)
 
 
-def test_a_retry_is_the_message_as_it_was_sent(shop):
+@pytest.mark.parametrize("countdown", [None, 0.2])
+def test_a_retry_is_the_message_as_it_was_sent(shop, countdown):
     call = shop.module.describe.s({datetime.timedelta(days=1)})
     call.stamp(batch="b1")
     result = call.apply_async(
         serializer="pickle",
         compression="gzip",
         priority=3,
+        countdown=countdown,
         headers={"tenant": "acme"},
         argsrepr="(***)",
     )
@@ -132,8 +134,11 @@ def test_a_job_that_expires_while_it_waits_is_a_letter(shop):
 
 def test_a_countdown_waits_in_the_store_and_blocks_nothing(shop):
     total = shop.module.total
-    for _ in range(50):
+    for _ in range(25):
         total.apply_async(["far"], countdown=3600)
+    assert waiting(shop, "api") == 25  # with no worker's help
+    for _ in range(25):
+        shop.app.send_task(total.name, ["far"], countdown=3600)  # as a plain producer does
     soon = total.apply_async(["soon"], countdown=1)
     sent = datetime.datetime.now().timestamp()
     assert total.delay("now").get(timeout=30) == "now"

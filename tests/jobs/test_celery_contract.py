@@ -11,7 +11,6 @@ from celery.worker import state
 from celery.worker.consumer import Consumer
 from celery.worker.request import Request, create_request_cls
 from kombu import Consumer as KombuConsumer
-from kombu.asynchronous.timer import Timer
 from kombu.message import Message
 
 
@@ -66,12 +65,9 @@ def test_the_fast_tracer_finds_its_tasks_in_localized():
     assert "request.update(" in inspect.getsource(trace.fast_trace_task)
 
 
-def test_active_requests_timers_and_consumer_tags():
+def test_active_requests_and_consumer_tags():
     assert isinstance(state.active_requests, weakref.WeakSet)
     assert isinstance(state.active_requests.data, set)
-    timer = Timer()
-    timer.call_after(60, print).cancel()
-    assert [scheduled.entry.canceled for scheduled in timer._queue] == [True]
     assert KombuConsumer(None)._active_tags == {}
 
 
@@ -94,6 +90,7 @@ def test_the_prefork_pool_dispatches_as_our_tuning_assumes():
         "busy_workers = self._busy_workers",
         "job._payload = memoryview(header), memoryview(body), body_size",
         "job._write_to = proc",
+        "self.on_timeout_set = on_timeout_set",
         "if not job._accepted:",
         "while Hw < 4:",
         "while Bw < body_size:",

@@ -50,6 +50,15 @@ SOURCE = """
         except Exception as error:
             raise RuntimeError("an SDK's own error") from error
 
+    @app.task(base=ResilientTask, soft_time_limit=3.2, time_limit=3.6, max_retries=0)
+    def ignore_the_soft_limit():
+        began = time.monotonic()
+        try:
+            time.sleep(60)
+        except Exception:
+            ledger.write("soft limit", after=time.monotonic() - began)
+            time.sleep(60)
+
     @app.task
     def errback(request, exc, traceback):
         note("errback", task_id=request.id, error=type(exc).__name__)
@@ -89,6 +98,12 @@ def test_three_timeouts_exhaust_a_job_and_its_errback_fires_once(shop):
     shop.ledger.wait("errback", task_id=result.id)
     assert shop.module.hang.delay(0).get(timeout=30)
     assert shop.ledger.count("errback", task_id=result.id) == 1
+
+
+def test_a_long_limit_whose_timers_are_set_late_still_acts(shop):
+    letter = letter_of(shop, shop.module.ignore_the_soft_limit.delay())
+    assert letter.causes[0].startswith("TimeLimitExceeded")
+    assert shop.ledger.read("soft limit")[0]["after"] > 2.5
 
 
 def test_a_job_that_is_killed_for_the_last_time_gets_its_fallback(shop):

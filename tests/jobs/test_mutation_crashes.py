@@ -134,7 +134,7 @@ def test_a_late_owner_cannot_overwrite_its_successor(project):
     assert submit(project, "deduped", order).get(timeout=30) == successors
 
 
-@pytest.mark.parametrize("request_text", [b'"may_probe"', b'"next":"done"'])
+@pytest.mark.parametrize("request_text", [b'"guarded":true', b'"status":"done"'])
 def test_a_lost_reply_neither_loses_nor_doubles_a_claim(project, request_text):
     with Proxy(project.redis.url) as proxy:
         project.env.update(STORE_URL=proxy.url, BACKEND_URL=project.redis.url)

@@ -79,8 +79,10 @@ def test_a_worker_starts_and_works_while_the_store_is_down(project, proxy):
     project.worker()
     project.app.send_task("unknown")
     project.redis.client().lpush("celery", "junk")
+    delayed = app.work.apply_async(["delayed"], countdown=0.5)
     assert app.work.delay("unkeyed").get(timeout=30)
     proxy.restore()
+    assert delayed.get(timeout=30)
     wait_for(lambda: letters(project) and waiting(project, "unknown"))
 
 

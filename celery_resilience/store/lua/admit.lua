@@ -1,6 +1,5 @@
 -- include: breaker effects
 -- Decides whether a run may start, and takes all that it needs at once: key, slots, rate, probe.
--- Without a gate it claims one step of a run that has started.
 -- Returns {'run', probe, repeatable_for, prior_doubt}, or what stops it.
 
 local function pass(gate)
@@ -62,13 +61,13 @@ local function main()
   if a.left then
     leave(a.left[1], a.left[2])
     a.probe = false
-  elseif gate and a.released then
+  elseif a.released then
     limits.unreserve(gate, a.job)
     if a.probe then
       breaker.withdraw_offer(gate)
     end
   end
-  if gate and a.held and not gate.breaker then
+  if a.held and not gate.breaker then
     -- A release has turned the breaker off.
     if call('HEXISTS', P .. 'breaker:' .. lane_of(gate.circuit, gate.partition), 'until') == 1 then
       breaker.close(gate)
@@ -86,15 +85,15 @@ local function main()
     end
   end
   -- A run that already has its record is repeating this call.
-  local probe = gate and tonumber(call('HGET', P .. 'run:' .. a.token, 'probe'))
-  if gate and not probe then
+  local probe = tonumber(call('HGET', P .. 'run:' .. a.token, 'probe'))
+  if not probe then
     stop, probe = pass(gate)
     if stop then
       return {stop, 0}
     end
   end
   if a.effect then
-    return {'run', probe or 0, effects.claim(a.effect, a.job, a.token, found)}
+    return {'run', probe, effects.claim(a.effect, a.job, a.token, found)}
   end
   return {'run', probe, 0, 0}
 end

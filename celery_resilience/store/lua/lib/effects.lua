@@ -121,11 +121,9 @@ function effects.claim(want, job, token, found)
   local prior = found.owner == token and tonumber(found.prior) or found.doubt and 1 or 0
   local doubt, window = found.doubt or now, math.min(tonumber(found.window) or want.window, want.window)
   local key = effect_key(want.id)
-  call('HSET', key, 'print', want.print, 'by', job, 'job', job, 'owner', token, 'prior', prior)
-  if want.guarded then
-    call('HSET', key, 'doubt', doubt, 'window', window)
-  end
-  if want.step and want.step ~= '' then
+  call('HSET', key, 'print', want.print, 'by', job, 'job', job, 'owner', token, 'prior', prior,
+    unpack(want.guarded and {'doubt', doubt, 'window', window} or {}))
+  if want.step then
     call('HSET', key, 'step', want.step)
   end
   effects.pin(want.id, job, want.print)
@@ -134,12 +132,15 @@ function effects.claim(want, job, token, found)
 end
 
 -- `closes_letters` is false for a step, and for an operator's word: their jobs have more to do.
-function effects.mark_done(id, result, closes_letters, ttl)
+-- The caller sees to the job `except` itself.
+function effects.mark_done(id, result, closes_letters, ttl, except)
   local key = effect_key(id)
-  local print = call('HGET', key, 'print')
   call('HDEL', key, 'owner', 'job', 'prior', 'doubt', 'window')
   call('HSET', key, 'done', 1, 'result', result)
-  for job, wanted in pairs(read_hash(P .. 'pins:' .. id)) do
+  local pins = read_hash(P .. 'pins:' .. id)
+  pins[except or ''] = nil
+  local print = next(pins) and call('HGET', key, 'print')
+  for job, wanted in pairs(pins) do
     if not letters.exists(job) then
       waiting.hurry(job)
     elseif closes_letters and wanted == print and not letters.has_canvas(job) then
@@ -161,12 +162,12 @@ end
 
 -- Ends a run's claim, unless someone has claimed or resolved the effect since.
 -- `ending.status` is 'done', 'not_applied' or 'unknown'.
-function effects.finish(ending, token, result, ttl)
+function effects.finish(ending, token, result, ttl, except)
   local v = call('HMGET', effect_key(ending.id), 'owner', 'prior')
   if v[1] ~= token then
     return
   elseif ending.status == 'done' then
-    effects.mark_done(ending.id, result, not ending.is_step, ttl)
+    effects.mark_done(ending.id, result, not ending.is_step, ttl, except)
   elseif ending.status == 'not_applied' and v[2] == '0' then
     effects.mark_not_applied(ending.id)
   end
