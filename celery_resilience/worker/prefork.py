@@ -68,9 +68,17 @@ def _keep_partial_reads(results: Any, hub: Any) -> None:
 
 
 def _replace_tick(processes: Any, hub: Any) -> None:
+    dispatch, enqueue = _dispatcher(processes, hub), processes._quick_put
     if (tick := getattr(processes, "on_poll_start", None)) in hub.on_tick:
         hub.on_tick.remove(tick)
-        hub.on_tick.add(_dispatcher(processes, hub))
+        hub.on_tick.add(dispatch)
+
+    def send(job: Any) -> None:
+        """The process can start while this one is still dealing with its last result."""
+        enqueue(job)
+        dispatch()
+
+    processes._quick_put = send
 
 
 def _dispatcher(processes: Any, hub: Any) -> Any:
