@@ -23,6 +23,7 @@ from celery_resilience.policy.decide import (
     give_up,
 )
 from celery_resilience.policy.fingerprint import digest
+from celery_resilience.policy.history import History
 from celery_resilience.store.gate import milliseconds
 from celery_resilience.store.link import StoreNotAsked
 from celery_resilience.tasks.settle import Settler
@@ -77,6 +78,7 @@ class Admission:
     #: The store holds something for the run, so that its end has to be recorded.
     tracked = False
     probe = False
+    _entered = False
 
     def __init__(self, settler: Settler) -> None:
         self._settler = settler
@@ -91,8 +93,15 @@ class Admission:
             raise Interrupt(Wait(Why.COUNTDOWN, delivery.eta - now))
         if delivery.redelivered or (past and past.suspect):
             self._count_start()
-        if (past := self._job.past) is None:
-            return
+        if past := self._job.past:
+            self._screen_history(past, now)
+        plan = self._plan
+        # If its arguments have no say, a job that has to wait is spared the cost of being traced.
+        if (delivery.held or plan.limited) and not (plan.key or plan.partition):
+            self.enter(None)
+
+    def _screen_history(self, past: History, now: float) -> None:
+        delivery = self._job.delivery
         self.tracked |= bool(past.replay or past.pinned)
         if past.degrade:
             raise Interrupt(FallBack(DeadLetter(past.degrade)), self._ran_out(past.degrade))
@@ -108,7 +117,9 @@ class Admission:
 
     def enter(self, key: Effect | None) -> bytes | None:
         """Pass the pause, breaker, limits and key. Returns the stored result of a finished key."""
-        plan, job, past = self._plan, self._job, self._job.past
+        if self._entered:
+            return None
+        plan, job, past, self._entered = self._plan, self._job, self._job.past, key is None
         held = job.delivery.held or plan.link.is_held(plan.circuit)
         stored = None
         limited = plan.limited and not job.delivery.within_share

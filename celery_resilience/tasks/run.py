@@ -49,6 +49,9 @@ class Run:
         try:
             self.admission.screen()
         except Interrupt as stop:
+            if stop.decision is None:
+                self._give_back()
+                return False
             if isinstance(stop.decision, Wait):
                 self._store(stop.decision)
                 return False

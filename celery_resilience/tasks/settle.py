@@ -19,17 +19,16 @@ from celery_resilience.policy.decide import (
     Why,
     decide,
 )
-from celery_resilience.policy.describe import clip, describe, summarize
+from celery_resilience.policy.describe import clip, summarize
 from celery_resilience.policy.history import FailedRun
 from celery_resilience.store.gate import milliseconds
-from celery_resilience.store.letter import Letter
 from celery_resilience.tasks.job import Job
+from celery_resilience.tasks.letters import write_letter
 from celery_resilience.tasks.plan import Plan
 
 logger = logging.getLogger(__name__)
 _TIMERS = (Why.COUNTDOWN, Why.KEY, Why.APART, Why.UNREGISTERED)
 _MAX_WAIT = 1000 * 365 * 86400
-_MAX_NAME_LENGTH = 500
 
 
 class Settler:
@@ -232,7 +231,9 @@ class Settler:
         return "guarded" if self.plan.guarded or self.job.history.runs else "fresh"
 
     def _bury(self, reason: Reason) -> bool:
-        letter = self._write_letter(reason)
+        assert self.error is not None and self.failure is not None
+        partition = self.gate["partition"]
+        letter = write_letter(self.plan, self.job, partition, reason, self.failure, self.error)
         fields, record = letter.to_store()
         message = self.job.envelope.with_history(None).encode()
         stored, letter.uncertain = map(bool, self._settle("letter", message, record, letter=fields))
@@ -246,33 +247,6 @@ class Settler:
             except Exception:
                 logger.exception("on_dead_letter of %s raised for %s", letter.task, letter.id)
         return True
-
-    def _write_letter(self, reason: Reason) -> Letter:
-        assert self.error is not None and self.failure is not None
-        plan, job, described = self.plan, self.job, describe(self.error)
-        return Letter(
-            id=job.id,
-            task=clip(job.name, _MAX_NAME_LENGTH),
-            task_id=clip(job.task_id, _MAX_NAME_LENGTH),
-            correlation_id=clip(job.correlation_id, _MAX_NAME_LENGTH),
-            dependency=plan.dependency_name,
-            partition=self.gate["partition"],
-            kind=self.failure.kind,
-            reason=reason,
-            code=clip(str(self.failure.code), 100),
-            causes=described.causes,
-            traceback=described.traceback,
-            place=described.place,
-            attempts=job.history.runs,
-            runs=job.history.log,
-            release=plan.runtime.settings.release,
-            has_canvas=job.has_canvas,
-            chord=("held" if plan.hold_chord else "failed") if job.in_chord else None,
-            parameters=tuple(plan.parameters.positional) if plan.parameters else (),
-            sensitive=plan.sensitive,
-            args=job.args,
-            kwargs=job.kwargs,
-        )
 
     def _arguments(self, then: str) -> dict[str, Any]:
         job, past = self.job, self.job.past

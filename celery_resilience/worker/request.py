@@ -122,7 +122,7 @@ class ResilientRequest(TrackedRequest):
         if ending == Ending.HAND_BACK:
             return self._hand_back(self.settler(self._delivery()))
         self.acknowledge()
-        if ending == Ending.SUCCEEDED:
+        if ending == Ending.SUCCEEDED and self._eventer:
             self.send_event("task-succeeded", result=report, runtime=runtime)
         return None
 
@@ -194,10 +194,7 @@ class ResilientRequest(TrackedRequest):
 
     def _limits_of_attempt(self) -> TimeLimits:
         hard, soft = self.time_limits
-        if not (hard or soft) or (soft, hard) == (
-            self._task.soft_time_limit,
-            self._task.time_limit,
-        ):
+        if not (hard or soft) or (soft, hard) == (self.task.soft_time_limit, self.task.time_limit):
             return self.limits
         history = read_history(self._message.headers)
         if history and history.replay and any(self.limits):

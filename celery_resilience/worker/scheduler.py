@@ -16,7 +16,8 @@ from celery_resilience.store.envelope import Envelope, read_history
 
 logger = logging.getLogger(__name__)
 
-POLL_INTERVAL = 0.06
+#: While jobs wait, and while none does.
+POLL_INTERVAL, IDLE_INTERVAL = 0.06, 0.095
 OUTAGE_INTERVAL = 0.5
 #: How long a message that cannot be settled is kept before it goes back to the broker.
 HAND_BACK_DELAY = 0.5
@@ -49,7 +50,7 @@ class Scheduler:
             self._send_hand_backs()
             try:
                 due_in = self.tick(1 if self._broker_failing else BATCH)
-                pause = POLL_INTERVAL if due_in is None else min(due_in, POLL_INTERVAL)
+                pause = IDLE_INTERVAL if due_in is None else min(due_in, POLL_INTERVAL)
                 self._retention.sweep_if_due()
             except StoreUnavailable as error:
                 self._runtime.link.note_outage(error)

@@ -6,6 +6,7 @@ import weakref
 from billiard import einfo
 from celery import Celery
 from celery.app import trace
+from celery.backends.redis import RedisBackend
 from celery.concurrency.asynpool import AsynPool
 from celery.worker import state
 from celery.worker.consumer import Consumer
@@ -96,3 +97,14 @@ def test_the_prefork_pool_dispatches_as_our_tuning_assumes():
         "while Bw < body_size:",
     ):
         assert line in source
+
+
+def test_what_follows_a_body_goes_through_the_names_that_we_wrap():
+    assert "FAILURE: self.handle_failure" in inspect.getsource(trace.TraceInfo.handle_error_state)
+    source = inspect.getsource(RedisBackend)
+    for name in (
+        "_chord_part_return_script",
+        "_chord_claim_extend_script",
+        "_chord_cleanup_script",
+    ):
+        assert f"def {name}(" in source

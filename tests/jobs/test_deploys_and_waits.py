@@ -69,7 +69,7 @@ def test_the_letter_of_a_job_that_crashed_after_its_effect_keeps_the_record(proj
 
 
 def test_a_countdown_survives_a_worker_that_does_not_know_the_task(project, ledger):
-    app = write(project, SOURCE)
+    write(project, SOURCE)
     old = project.worker(env={"RELEASE": "without"})
     project.app.send_task("later", countdown=3600)
     ledger.wait("job_waiting", why="unregistered")
