@@ -44,6 +44,7 @@ def run(app: str, broker: str, seed: int, jobs: int, logs: Path | None = None) -
             outcome.problems += _roll_call(rig)
             _settle(rig)
             letters = _recover(rig, outcome) if app == OURS else ([], [])
+            _let_leases_lapse(rig)
             with ThreadPoolExecutor() as pool:
                 list(pool.map(lambda each: faults.shut_down(each, signal.SIGTERM), rig.workers))
             books = Books(rig.ledger.read(), _effects(rig), *letters, rig.keys(), rig.queued())
@@ -97,6 +98,12 @@ def _settle(rig: Rig) -> None:
         if calls < (calls := len(rig.provider.calls())) or rig.holds_jobs():
             activity = now
         time.sleep(0.1)
+
+
+def _let_leases_lapse(rig: Rig) -> None:
+    """A lease that ended while Redis was down is removed by a live worker, after its timeout."""
+    with suppress(TimeoutError), rig.redis.client() as client:  # the checker finds what stays
+        wait_for(lambda: client.zcard("_resilience.owners") <= len(rig.workers), PATIENCE)
 
 
 def _recover(rig: Rig, outcome: Outcome) -> tuple[list[Entry], list[Entry]]:
