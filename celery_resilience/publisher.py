@@ -36,7 +36,11 @@ class Publisher:
         connection, self._connection = self._connection, None
         if connection is not None:
             with suppress(Exception):  # it is closed because it is broken
-                connection.collect(socket_timeout=1)
+                if connection.transport.driver_type == "amqp":
+                    connection.collect()  # with no goodbye, which could block
+                else:
+                    # Here `collect` would change the default timeout of every thread's sockets.
+                    connection.release()
 
     def _connect(self) -> Any:
         if self._connection is None:
