@@ -1,5 +1,6 @@
 """Decides whether a run may start, and claims and ends its guarded effects."""
 
+import os
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +64,7 @@ class Effect:
         return digest([namespace, self.id, self.fingerprint])
 
     def ending(self, status: str) -> dict[str, Any]:
-        return {"id": self.id, "status": status, "is_step": self.is_step}
+        return {"id": self.id, "status": status, "is_step": self.is_step, "pid": str(os.getpid())}
 
     def in_doubt(self) -> Interrupt:
         text = f"{self.label} may already have been applied, so it was not run again"
@@ -184,6 +185,7 @@ class Admission:
             arguments["effect"] = {
                 "id": effect.id,
                 "print": effect.fingerprint,
+                "pid": str(os.getpid()),
                 "guarded": effect.guarded,
                 "window": milliseconds(effect.window or 0),
             }

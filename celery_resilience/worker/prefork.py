@@ -1,4 +1,4 @@
-"""Tunes Celery's prefork pool in place. What it does with each job stays the same."""
+"""Tunes Celery's prefork pool in place, and closes its races."""
 
 import select
 import time
@@ -24,6 +24,7 @@ def tune(pool: Any, hub: Any) -> None:
     hub.call_soon(_replace_tick, pool._pool, hub)
     _keep_partial_reads(pool._pool._result_handler, hub)
     _watch_dying_processes_again(pool._pool._pool)
+    _hear_out_dead_processes(pool._pool)
     pool.flush = partial(_flush_unsent_jobs, pool._pool)
 
 
@@ -44,6 +45,17 @@ def _watch_dying_processes_again(processes: list[Any]) -> None:
     for process in processes:
         if vars(process).get("_sentinel_poll", 0) is None:
             del process._sentinel_poll
+
+
+def _hear_out_dead_processes(processes: Any) -> None:
+    """Celery sends a dead process's job to another, at times before it reads that the job began."""
+
+    def on_job_process_down(job: Any, pid: int) -> None:
+        # One that is still listed is reaped next, which reads its pipe first and then comes here.
+        if all(process.pid != pid for process in processes._pool):
+            type(processes).on_job_process_down(processes, job, pid)
+
+    processes.on_job_process_down = on_job_process_down
 
 
 def _keep_partial_reads(results: Any, hub: Any) -> None:

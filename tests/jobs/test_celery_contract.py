@@ -93,6 +93,7 @@ def test_the_prefork_pool_dispatches_as_our_tuning_assumes():
         "job._write_to = proc",
         "self.on_timeout_set = on_timeout_set",
         "if not job._accepted:",
+        "def on_job_process_down(self, job, pid_gone):",
         "while Hw < 4:",
         "while Bw < body_size:",
     ):

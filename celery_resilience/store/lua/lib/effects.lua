@@ -2,7 +2,7 @@
 -- Idempotency keys and steps, both called effects.
 --
 -- effect:ID    hash  print: the fingerprint of the arguments it was claimed with
---                    by: the job that claimed it last; owner: that job's run
+--                    by: the job that claimed it last; owner: that job's run, in the process pid
 --                    job: the job whose turn it is, also between its attempts
 --                    doubt: since when it is possibly applied; window: how long a repeat is safe
 --                    prior: the doubt is older than the owner's run
@@ -86,14 +86,19 @@ local function refresh_letter(job)
   end
 end
 
-local function obstacle(want, job, found)
+-- The process counts too: a pool may give a run to a second one when the first has died.
+local function owns(found, token, pid)
+  return found.owner == token and found.pid == pid
+end
+
+local function obstacle(want, job, token, found)
   local mine = found.by == job
   if found.done then
     -- A job that is replayed with corrected arguments keeps the steps that it has finished.
     local same = found.print == want.print or (want.is_step and mine)
     return same and {'done', found.result, call('EXISTS', P .. 'effects:' .. job)} or {'conflict'}
   end
-  if runs.alive(found.owner, mine and SHORT_LEASE or RUN_LEASE)
+  if (found.owner ~= token and runs.alive(found.owner, mine and SHORT_LEASE or RUN_LEASE))
     or (found.job and found.job ~= job and waiting.has_line(found.job)) then
     return {'key', mine and 250 or 5000}
   end
@@ -106,10 +111,10 @@ local function obstacle(want, job, found)
   end
 end
 
--- `want` has id, print, guarded, window and is_step. Returns what stops a claim, and the record.
+-- `want` has id, print, pid, guarded, window and is_step. Returns what stops a claim, and the record.
 function effects.inspect(want, job, token)
   local found = read_hash(effect_key(want.id))
-  local verdict = found.owner ~= token and obstacle(want, job, found)
+  local verdict = not owns(found, token, want.pid) and obstacle(want, job, token, found)
   if verdict and (verdict[1] ~= 'done' or want.is_step) then
     effects.pin(want.id, job, want.print)
   end
@@ -118,11 +123,11 @@ end
 
 -- Returns for how much longer a repeat is safe, and 1 if an earlier run left doubt.
 function effects.claim(want, job, token, found)
-  local prior = found.owner == token and tonumber(found.prior) or found.doubt and 1 or 0
+  local prior = owns(found, token, want.pid) and tonumber(found.prior) or found.doubt and 1 or 0
   local doubt, window = found.doubt or now, math.min(tonumber(found.window) or want.window, want.window)
   local key = effect_key(want.id)
-  call('HSET', key, 'print', want.print, 'by', job, 'job', job, 'owner', token, 'prior', prior,
-    unpack(want.guarded and {'doubt', doubt, 'window', window} or {}))
+  call('HSET', key, 'print', want.print, 'by', job, 'job', job, 'owner', token, 'pid', want.pid,
+    'prior', prior, unpack(want.guarded and {'doubt', doubt, 'window', window} or {}))
   if want.step then
     call('HSET', key, 'step', want.step)
   end
@@ -135,7 +140,7 @@ end
 -- The caller sees to the job `except` itself.
 function effects.mark_done(id, result, closes_letters, ttl, except)
   local key = effect_key(id)
-  call('HDEL', key, 'owner', 'job', 'prior', 'doubt', 'window')
+  call('HDEL', key, 'owner', 'pid', 'job', 'prior', 'doubt', 'window')
   call('HSET', key, 'done', 1, 'result', result)
   local pins = read_hash(P .. 'pins:' .. id)
   pins[except or ''] = nil
@@ -154,7 +159,7 @@ function effects.mark_done(id, result, closes_letters, ttl, except)
 end
 
 function effects.mark_not_applied(id)
-  call('HDEL', effect_key(id), 'owner', 'prior', 'doubt', 'window', 'print', 'by')
+  call('HDEL', effect_key(id), 'owner', 'pid', 'prior', 'doubt', 'window', 'print', 'by')
   for _, job in ipairs(call('HKEYS', P .. 'pins:' .. id)) do
     refresh_letter(job)
   end
@@ -163,8 +168,8 @@ end
 -- Ends a run's claim, unless someone has claimed or resolved the effect since.
 -- `ending.status` is 'done', 'not_applied' or 'unknown'.
 function effects.finish(ending, token, result, ttl, except)
-  local v = call('HMGET', effect_key(ending.id), 'owner', 'prior')
-  if v[1] ~= token then
+  local v = call('HMGET', effect_key(ending.id), 'owner', 'prior', 'pid')
+  if not owns({owner = v[1], pid = v[3]}, token, ending.pid) then
     return
   elseif ending.status == 'done' then
     effects.mark_done(ending.id, result, not ending.is_step, ttl, except)
