@@ -223,14 +223,11 @@ class ResilientRequest(TrackedRequest):
             self._hand_back(settler)
             return False
         self.host.scheduler.wake()
-        if isinstance(decision, DeadLetter):
-            if stored and not (plan.hold_chord and job.in_chord):
-                return True
-            self.acknowledge()
-        else:
-            self.acknowledge()
-            if stored:
-                self._report_retry(error, decision.delay)
+        if stored and isinstance(decision, DeadLetter) and not (plan.hold_chord and job.in_chord):
+            return True
+        self.acknowledge()
+        if stored and not isinstance(decision, DeadLetter):
+            self._report_retry(error, decision.delay)
         return False
 
     def _report_retry(self, error: BaseException, delay: float) -> None:

@@ -1,4 +1,4 @@
-"""The share of failed calls at which each criticality opens its breaker."""
+"""When each criticality opens its breaker, and for how long."""
 
 from itertools import cycle
 
@@ -33,3 +33,14 @@ def test_it_opens_at_its_share_of_failures(resilience, resilience_app, criticali
         if failures == FAILURES_IN_20[criticality]:
             break
     assert resilience.breaker(criticality) == "open"
+
+
+@pytest.mark.parametrize(
+    ("criticality", "seconds"), [("critical", 30), ("important", 30), ("best_effort", 60)]
+)
+def test_it_stays_open_for_its_time(resilience, criticality, seconds):
+    resilience.open_breaker(criticality)
+    resilience.run(seconds - 1)
+    assert resilience.breaker(criticality) == "open"
+    resilience.run(2)
+    assert resilience.breaker(criticality) == "half_open"
