@@ -41,10 +41,11 @@ class ReplayReport(Report):
     queues: Counter[str] = field(default_factory=Counter)
     #: Why it stopped early, if it did.
     stopped: str | None = None
+    dry_run: bool = False
 
     @property
     def pending(self) -> int:
-        return self.sent - self.succeeded - self.failed - self.declined
+        return 0 if self.dry_run else self.sent - self.succeeded - self.failed - self.declined
 
     @property
     def ok(self) -> bool:
@@ -89,7 +90,7 @@ class Replay:
         self._polled_at = self._progressed_at = time.monotonic()
 
     def rehearse(self, positions: Iterable[str]) -> ReplayReport:
-        jobs = self._ready(positions)
+        self.report.dry_run, jobs = True, self._ready(positions)
         while self.report.sent < self._terms.limit and (job := next(jobs, None)):
             self.report.note_sent(job)
         self._show()

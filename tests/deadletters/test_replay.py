@@ -193,6 +193,8 @@ def test_dry_run_limit_and_rate(idle, letters):
     ids = store_work(idle, "a", range(30))
     said = dlq(idle, "replay", "--all", "--dry-run", "--limit", "7").said
     assert said == "Would send 7 jobs: 7 to api."
+    (report,) = dlq_json(idle, "replay", "--all", "--dry-run")
+    assert (report["dry_run"], report["sent"], report["pending"]) == (True, 30, 0)
     assert idle.depth("api") == 0
 
     started = time.monotonic()

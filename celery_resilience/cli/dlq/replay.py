@@ -103,7 +103,7 @@ def replay(
         pace = f"at up to {given['rate']:g}/s" if given["rate"] else "with no limit on the rate"
         options.confirm(f"Replay {count_of(int(count), 'letter')}, {pace}?", yes)
 
-    reports = [ReplayReport()]
+    reports = [ReplayReport(dry_run=dry_run)]
     with _progress(given["wait"]) as show:
 
         def progress(report: ReplayReport) -> None:
@@ -116,16 +116,16 @@ def replay(
             reports[0].stopped = "interrupted"
     report = reports[0]
     try:
-        options.finish(report, report.ok, _outcome(report, dry_run, given["wait"]), as_json)
+        options.finish(report, report.ok, _outcome(report, given["wait"]), as_json)
     finally:
         for line in _remarks(report):
             print_prose(line, err=True)
 
 
-def _outcome(report: "ReplayReport", dry_run: bool, wait: bool) -> str:
+def _outcome(report: "ReplayReport", wait: bool) -> str:
     queues = ", ".join(f"{count:,} to {name}" for name, count in report.queues.most_common(10))
-    if dry_run or not wait or not report.sent:
-        verb = "Would send" if dry_run else "Sent"
+    if report.dry_run or not wait or not report.sent:
+        verb = "Would send" if report.dry_run else "Sent"
         return f"{verb} {count_of(report.sent, 'job')}{': ' + queues if queues else ''}."
     parts = [f"{report.succeeded:,} succeeded", f"{report.failed:,} failed"]
     if report.declined:
