@@ -25,6 +25,7 @@ from harness.project import Project
 from harness.provider import Provider
 from harness.rabbit_server import RabbitServer, find_rabbitmq
 from harness.redis_server import RedisServer
+from harness.results import read_results_when_quiet
 from harness.worker import Worker
 
 BROKERS = ("redis", "rabbitmq", "quorum")
@@ -222,6 +223,7 @@ def pytest_configure() -> None:
     # readline exports COLUMNS to xdist's processes, where it would cut the commands' output.
     for name in (*CELERY_OVERRIDES, "COLUMNS"):
         os.environ.pop(name, None)
+    read_results_when_quiet()
 
 
 @pytest.hookimpl(wrapper=True)

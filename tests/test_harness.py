@@ -264,3 +264,14 @@ def test_the_harness_imports_neither_pytest_nor_the_library():
     script = "import sys, harness; print({'pytest', 'celery_resilience'} & set(sys.modules))"
     root = Path(__file__).parent.parent
     assert subprocess.check_output([sys.executable, "-c", script], cwd=root) == b"set()\n"
+
+
+def test_get_finds_a_result_whose_announcement_it_has_missed(redis_server):
+    app = Celery(backend=redis_server.url, set_as_current=False)
+    backend, result = app.backend, app.AsyncResult("missed")
+    stored = backend.encode({"task_id": "missed", "status": "SUCCESS", "result": 7})
+
+    def store_without_publishing():
+        backend.client.set(backend.get_key_for_task("missed"), stored)
+
+    assert result.get(timeout=10, on_interval=store_without_publishing) == 7
