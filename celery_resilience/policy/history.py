@@ -19,6 +19,17 @@ class FailedRun(BaseModel):
     duration: float | None = None
 
 
+class Unreported(BaseModel):
+    """A letter of which Celery has not been told, since its result backend was away."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    at: float
+    reason: Reason
+    kind: Kind
+    code: str
+
+
 class History(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
@@ -49,6 +60,8 @@ class History(BaseModel):
     pinned: bool = False
     #: Its retries ran out, for this reason, in a process that could not run its fallback.
     degrade: Reason | None = None
+    #: The job is over, and comes back only to report this.
+    unreported: Unreported | None = None
 
     # Set by the scheduler when it releases the job.
     due: float | None = None

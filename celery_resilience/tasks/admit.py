@@ -7,6 +7,7 @@ from typing import Any
 
 from celery_resilience.errors import (
     WORKER_LOST,
+    DomainError,
     ProgrammerError,
     Reason,
     ResilienceError,
@@ -30,6 +31,7 @@ from celery_resilience.store.link import StoreNotAsked
 from celery_resilience.tasks.settle import Settler
 
 _APART_DELAY = 0.5
+_ERRORS = {each.kind: each for each in (DomainError, TransientError, ProgrammerError)}
 
 
 class Interrupt(BaseException):
@@ -90,6 +92,9 @@ class Admission:
     def screen(self) -> None:
         """Stop a job that must not run yet, or at all, before any of the task's code sees it."""
         delivery, past, now = self._job.delivery, self._job.past, time.time()
+        if past and (letter := past.unreported):
+            error = _ERRORS[letter.kind](letter.code, f"see dead letter {self._job.id}")
+            raise Interrupt(DeadLetter(letter.reason), error)
         if delivery.eta and delivery.eta > now and not (past and (past.runs or past.replay)):
             raise Interrupt(Wait(Why.COUNTDOWN, delivery.eta - now))
         if delivery.redelivered or (past and past.suspect):

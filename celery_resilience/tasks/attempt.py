@@ -13,6 +13,7 @@ from celery_resilience.errors import ProgrammerError
 from celery_resilience.policy.fingerprint import digest
 from celery_resilience.tasks.admit import Effect
 from celery_resilience.tasks.body import Body
+from celery_resilience.tasks.current import refuse_unguarded_body, run_of
 from celery_resilience.tasks.effects import (
     call_as_step,
     current_step,
@@ -21,7 +22,6 @@ from celery_resilience.tasks.effects import (
     step_effect,
 )
 from celery_resilience.tasks.job import correlation_id
-from celery_resilience.tasks.run import Run, current_run
 
 T = TypeVar("T")
 
@@ -54,32 +54,13 @@ _direct_call: ContextVar[_DirectCall | None] = ContextVar("direct_call", default
 
 @contextmanager
 def direct_call(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[None]:
-    if _in_stray_thread(task) and task.plan.key:
-        raise _wrong_thread()  # the job's body would run without its key
+    if task._plan and task._plan.key:  # with no plan yet, it has had no job
+        refuse_unguarded_body(task)
     token = _direct_call.set(_DirectCall(task, args, kwargs))
     try:
         yield
     finally:
         _direct_call.reset(token)
-
-
-def run_of(task: Any) -> Run | None:
-    """The run that `task` is in. A direct or eager call is in none, even inside another job."""
-    run = current_run.get()
-    if run is None and _in_stray_thread(task):
-        raise _wrong_thread()
-    return run if run and run.plan.task is task and not task.request.is_eager else None
-
-
-def _in_stray_thread(task: Any) -> bool:
-    """Whether this is a thread in a worker that a job has started without passing on its run."""
-    in_worker = task._plan is not None and task._plan.in_worker
-    return in_worker and current_run.get() is None and task.app.current_task is None
-
-
-def _wrong_thread() -> ProgrammerError:
-    text = "this thread is not the job's: start its work with contextvars.copy_context().run"
-    return ProgrammerError("wrong_thread", text)
 
 
 class Attempt:
@@ -100,7 +81,7 @@ class Attempt:
         Inside a step it is the step's own. For a task with no `idempotency_key` it is the job's.
         """
         namespace = self._task.plan.runtime.namespace
-        if effect := current_step.get() or self._call.key:
+        if effect := current_step.get() or self._key():
             return effect.provider_key(namespace)
         return digest([namespace, self._job_id(), self._call.fingerprint])
 
@@ -119,8 +100,11 @@ class Attempt:
         return self._run.job.correlation_id if self._run else correlation_id(self._task.request)
 
     def run_step(self, name: str, fn: Callable[[], T], window: float | None) -> T:
-        call = self._call
-        scope = call.key.id if call.key else self._job_id()
+        if self._run and self._run.settled:
+            text = f"step {name!r} comes too late: the job's outcome is already stored"
+            raise ProgrammerError("late_step", text)
+        call, key = self._call, self._key()
+        scope = key.id if key else self._job_id()
         effect = step_effect(scope, call.fingerprint, name, window)
         if name in call.step_names:
             text = f"step {name!r} was used twice in one attempt: give each a name of its own"
@@ -129,6 +113,14 @@ class Attempt:
         if self._run:
             return run_step(self._task.plan, self._run.admission, effect, fn)
         return call_as_step(effect, fn)
+
+    def _key(self) -> Effect | None:
+        """Before the body has been reached, it comes from the arguments as they were sent."""
+        call, plan = self._call, self._task.plan
+        if call.key or not (self._run and plan.key):
+            return call.key
+        args, kwargs, _ = self._run.job.decode()
+        return key_effect(plan, args, kwargs, call.fingerprint)
 
     def _direct_call(self) -> _DirectCall:
         call, request = _direct_call.get(), self._task.request

@@ -10,11 +10,17 @@ from celery import Task
 from celery_resilience.policy.retry import RetryPolicy
 from celery_resilience.settings import Classifier, Dependency
 from celery_resilience.store.letter import Letter
-from celery_resilience.tasks.attempt import Attempt, run_of
+from celery_resilience.tasks.attempt import Attempt
 from celery_resilience.tasks.backlog import continues_work
 from celery_resilience.tasks.countdown import CountdownProducer
+from celery_resilience.tasks.current import run_of
 from celery_resilience.tasks.declaration import TaskOptions, check_in_app, refuse_instance_options
-from celery_resilience.tasks.manual_retry import RETRY_OPTIONS, observe_retry, request_retry
+from celery_resilience.tasks.manual_retry import (
+    RETRY_OPTIONS,
+    link_to_letter,
+    observe_retry,
+    request_retry,
+)
 from celery_resilience.tasks.plan import Plan
 from celery_resilience.tasks.run import Run
 from celery_resilience.tasks.wrapping import wrap_methods
@@ -110,14 +116,17 @@ class ResilientTask(Task):
         given |= {"countdown": countdown, "max_retries": max_retries}
         # Only what the caller gave, so that another base class can fill in the rest.
         given = {name: value for name, value in given.items() if value is not None}
-        retry, run = partial(super().retry, **given, **options), _unsettled_run(self)
-        return observe_retry(run, retry, exc) if run else retry()
+        retry, run = partial(super().retry, **given, **options), _run_of(self)
+        return observe_retry(run, retry, exc) if run and not run.settled else retry()
 
     def signature_from_request(
         self, request: Any = None, args: Any = None, kwargs: Any = None, *rest: Any, **options: Any
     ) -> Any:
         signature = super().signature_from_request(request, args, kwargs, *rest, **options)
-        if options.keys() >= RETRY_OPTIONS and (run := _unsettled_run(self)):
+        run = _run_of(self) if options.keys() >= RETRY_OPTIONS else None
+        if run and run.settled:
+            link_to_letter(run, signature, options["retries"])
+        elif run:
             new_arguments = args is not None or kwargs is not None
             signature.apply_async = partial(request_retry, run, signature, new_arguments, options)
         return signature
@@ -157,9 +166,8 @@ def _is_resilient(name: str | None) -> bool:
     return not (name or "").startswith("celery.")
 
 
-def _unsettled_run(task: Any) -> Run | None:
-    run = run_of(task) if _is_resilient(task.name) else None
-    return run if run and not run.settled else None
+def _run_of(task: Any) -> Run | None:
+    return run_of(task) if _is_resilient(task.name) else None
 
 
 def _on_commit(send: Callable[[], object]) -> None:

@@ -3,8 +3,10 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from inspect import isawaitable
+from threading import Lock
 from typing import Any
 
+from celery_resilience.errors import ProgrammerError
 from celery_resilience.tasks.admit import Admission, Effect
 from celery_resilience.tasks.effects import key_effect, never_started, rules_out_effect
 from celery_resilience.tasks.fallback import LastGood
@@ -14,7 +16,7 @@ _NO_ANSWER = object()
 
 
 class Body:
-    #: A call of the task's `run` would be the job's body, and not a call that the body makes.
+    #: The task's `__call__` is under way, and is expected to call `run`.
     is_awaited = False
     #: The fallback stands in for the body, or has already been tried.
     degrading = False
@@ -29,6 +31,14 @@ class Body:
         self._settler, self._admission = settler, admission
         self._plan, self._job = settler.plan, settler.job
         self.step_names: set[str] = set()
+        self._turn = Lock()
+
+    def take_turn(self) -> bool:
+        """Whether a call of `run` is the job's body, and not made by it or beside it."""
+        return self.is_awaited and self._turn.acquire(blocking=False)
+
+    def end_turn(self) -> None:
+        self._turn.release()
 
     @property
     def fingerprint(self) -> str:
@@ -76,7 +86,6 @@ class Body:
         """A fallback's result, or a finished key's. With neither, the body is cleared to run."""
         plan = self._plan
         if self.degrading and plan.fallback:
-            self.is_awaited = False
             if isinstance(plan.fallback, LastGood):
                 return plan.fallback.serve(plan, self.fingerprint)
             return plan.fallback(*args, **kwargs)
@@ -92,31 +101,33 @@ class Body:
                 self.duplicate = True
                 return plan.runtime.results.decode(stored)
             self.started = time.monotonic()
-        elif self.key and self.key.guarded:
-            self._refuse_second_call(self.key)
+        elif self.key:
+            self._check_second_call(self.key, plan.key_id(args, kwargs))
 
         self._end_key("unknown")
-        self.is_awaited = False
         return _NO_ANSWER
 
-    def _refuse_second_call(self, key: Effect) -> None:
+    def _check_second_call(self, key: Effect, wanted: str) -> None:
         """A base class may call `run` again, as a retry of its own."""
+        if wanted != key.id:
+            text = "run was called again with another idempotency key: send a job for each"
+            raise ProgrammerError("second_key", text)
+        if not key.guarded:
+            return
         ending = self._settler.key_ending
-        repeatable = time.time() < self._admission.doubts.get(key.id, 0)
-        if ending and ending["status"] != "not_applied":
-            self._earlier_call_counts = True
-            if not repeatable:
-                raise key.in_doubt()
+        self._earlier_call_counts |= bool(ending and ending["status"] != "not_applied")
+        repeatable = key.window and time.time() < self._admission.doubts.get(key.id, 0)
+        if (self._earlier_call_counts or key.prior_doubt) and not repeatable:
+            raise key.in_doubt()
 
     def _raised(self, error: BaseException) -> None:
-        self.is_awaited = True
         if not self.key or self._earlier_call_counts:
             return
         if rules_out_effect(self._plan.task, error) or never_started(error):
             self._end_key("not_applied")
 
     def _returned(self, result: Any) -> Any:
-        plan, self.is_awaited = self._plan, True
+        plan = self._plan
         if self.key:
             self._settler.key_result = plan.runtime.results.encode(result)
             self._end_key("done")

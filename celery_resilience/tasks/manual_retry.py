@@ -14,7 +14,7 @@ from celery.utils.saferepr import saferepr
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import serialization
 
-from celery_resilience.store.envelope import Envelope
+from celery_resilience.store.envelope import HISTORY_HEADER, Envelope, new_history
 from celery_resilience.tasks.judge import RequestedRetry
 from celery_resilience.tasks.run import Run
 
@@ -61,8 +61,16 @@ def request_retry(run: Run, signature: Any, new_arguments: bool, options: dict[s
     if new_arguments and _fingerprint(run, envelope) != run.body.fingerprint:
         # With other arguments the provider would see another key.
         run.admission.doubts = dict.fromkeys(run.admission.doubts, 0)
+        run.settler.new_arguments = True
     run.job.envelope = envelope
     run.judge.requested_retry = RequestedRetry(celery.Retry(when=countdown), None, float(countdown))
+
+
+def link_to_letter(run: Run, signature: Any, retries: int) -> None:
+    """For a retry from `on_failure`, which Celery sends itself. It stays the same job."""
+    history = new_history(job=run.job.id, attempts=retries, pinned=True)
+    header = run.job.envelope.with_history(history).headers[HISTORY_HEADER]
+    signature.set(headers={**(signature.options.get("headers") or {}), HISTORY_HEADER: header})
 
 
 def _fingerprint(run: Run, envelope: Envelope) -> str:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from contextvars import ContextVar
 from typing import Any
 
 from celery import exceptions as celery
@@ -19,8 +18,6 @@ from celery_resilience.tasks.judge import Judge
 from celery_resilience.tasks.plan import Plan
 from celery_resilience.tasks.settle import Settler
 
-current_run: ContextVar["Run | None"] = ContextVar("current_run", default=None)
-
 
 class Run:
     #: Applies the time limit where the pool does not.
@@ -33,6 +30,8 @@ class Run:
     returned = False
     #: The store is down, so the message has to go back to the broker.
     hand_back = False
+    #: The pool is done with the job, though a thread that it started may live on.
+    over = False
     #: What stopped the job before the task was called.
     _verdict: BaseException | None = None
 
@@ -64,7 +63,7 @@ class Run:
             self.called = True  # so that a base class's hook, called by this one, just runs
             try:
                 hook()
-            except Exception as error:
+            except (Exception, Interrupt) as error:
                 self._verdict = error
             finally:
                 self.called = False
@@ -100,6 +99,13 @@ class Run:
             self.returned = False
         self._store(self.judge.decide_outside_body(error))
 
+    def fail_to_report(self, outage: Exception) -> None:
+        """The result backend did not take the job's failure."""
+        if self.settler.buried:
+            self._write(self.settler.report_later)
+        else:  # one in `throws`, which is an answer like a result
+            self.fail_outside_body(outage)
+
     def end_without_call(self) -> None:
         self._write(self._finish, "done")
 
@@ -125,7 +131,9 @@ class Run:
         self.body.note_job_failed()
         if decision := self.judge.decide(error):
             return decision
-        self._end(self._finish, "release" if isinstance(error, celery.Reject) else "done")
+        how = "release" if isinstance(error, celery.Reject) else "done"
+        # `self.replace` ends in Ignore, and a replacement with the same arguments is a copy.
+        self._end(self._finish, how, isinstance(error, celery.Ignore))
         raise error
 
     def _fall_back(self, otherwise: Wait | DeadLetter, call_task: Callable[[], Any]) -> Any:
@@ -167,9 +175,9 @@ class Run:
     def _store(self, decision: Decision) -> bool:
         return bool(self._write(self.settler.carry_out, decision, not self.body.degrading))
 
-    def _finish(self, how: str) -> None:
+    def _finish(self, how: str, yields: bool = False) -> None:
         if self.admission.tracked:
-            self.settler.end(how)
+            self.settler.end(how, yields=yields)
 
     def _end(self, write: Callable[..., None], *args: Any) -> None:
         """Store an ending. If that fails, Celery must not report it or continue the canvas."""

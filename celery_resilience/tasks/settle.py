@@ -20,7 +20,7 @@ from celery_resilience.policy.decide import (
     decide,
 )
 from celery_resilience.policy.describe import clip, summarize
-from celery_resilience.policy.history import FailedRun
+from celery_resilience.policy.history import FailedRun, Unreported
 from celery_resilience.store.gate import milliseconds
 from celery_resilience.tasks.job import Job
 from celery_resilience.tasks.letters import write_letter
@@ -29,6 +29,7 @@ from celery_resilience.tasks.plan import Plan
 logger = logging.getLogger(__name__)
 _TIMERS = (Why.COUNTDOWN, Why.KEY, Why.APART, Why.UNREGISTERED)
 _MAX_WAIT = 1000 * 365 * 86400
+_MAX_REPORT_DELAY = 30
 
 
 class Settler:
@@ -45,6 +46,10 @@ class Settler:
     freed_waiters = False
     #: The job waits in the store, for another run.
     parked = False
+    #: Why the job is a letter, once that is stored.
+    buried: Reason | None = None
+    #: `self.retry` has changed what the job is to do.
+    new_arguments = False
     has_steps = False
     #: The run has asked the store about its breaker and limits, and may hold a slot or a probe.
     passed_gate = False
@@ -151,15 +156,31 @@ class Settler:
             self.end("drop")
         self._report(signals.job_degraded, "degraded", why=why)
 
-    def end(self, how: str) -> None:
-        """End a run that leaves neither a waiting job nor a letter: "done", "drop" or "release"."""
+    def report_later(self) -> None:
+        """The result backend did not take the failure, so the job returns to report it again."""
+        assert self.buried and self.failure
+        history, now = self.job.history, time.time()
+        if not history.unreported:
+            logger.warning("The result backend is away. Letter %s is reported later", self.job.id)
+            kind, code = self.failure.kind, clip(str(self.failure.code), 100)
+            history.unreported = Unreported(at=now, reason=self.buried, kind=kind, code=code)
+        self.outcome = self.key_ending = None
+        delay = min(now - history.unreported.at + 1, _MAX_REPORT_DELAY)
+        self._park(Why.APART, delay * (1 + random()) / 2, may_degrade=False)
+
+    def end(self, how: str, *, yields: bool = False) -> None:
+        """End a run that leaves neither a waiting job nor a letter: "done", "drop" or "release".
+
+        An ending that `yields` leaves the wait or the letter of another copy of the job alone.
+        """
         try:
-            self._settle(how)
+            self._settle(how, yields=yields or None)
         except StoreUnavailable:
             past = self.job.past
             if self.key_ending or (past and past.replay):
                 raise
-            self.plan.link.defer(partial(self.plan.link.call, "settle", self._arguments(how), b""))
+            arguments = {**self._arguments(how), "yields": True}  # it may land much later
+            self.plan.link.defer(partial(self.plan.link.call, "settle", arguments, b""))
 
     def effect_writer(
         self, ending: dict[str, Any], result: bytes = b"", finished_job: str | None = None
@@ -205,7 +226,7 @@ class Settler:
             park["due"] = history.due  # it was released and turned away: it keeps its place
         if history.deadline and why not in (Why.UNREGISTERED, Why.APART):
             park["deadline"] = milliseconds(min(history.deadline - now, _MAX_WAIT))
-        if history.held and job.delivery.expires:
+        if history.held and job.delivery.expires and not history.unreported:
             park["expires"] = milliseconds(job.delivery.expires - now)
         waiting = history.model_copy(
             update={
@@ -232,6 +253,10 @@ class Settler:
 
     def _bury(self, reason: Reason) -> bool:
         assert self.error is not None and self.failure is not None
+        if self.job.past and self.job.past.unreported:
+            self._settle("drop")
+            self.buried = reason
+            return True
         partition = self.gate["partition"]
         letter = write_letter(self.plan, self.job, partition, reason, self.failure, self.error)
         fields, record = letter.to_store()
@@ -239,6 +264,7 @@ class Settler:
         stored, letter.uncertain = map(bool, self._settle("letter", message, record, letter=fields))
         if not stored:
             return False
+        self.buried = reason
         outcome = "declined" if letter.kind is Kind.DOMAIN else "dead_lettered"
         self._report(signals.job_dead_lettered, outcome, why=reason, letter=letter)
         if hook := self.plan.on_dead_letter:
@@ -261,6 +287,7 @@ class Settler:
             "earlier_failures": self._earlier_failures,
             "effect": self.key_ending,
             "pins": self.pins,
+            "new_arguments": self.new_arguments or None,
             "has_steps": self.has_steps or None,
             "key_ttl": milliseconds(self.plan.runtime.settings.key_ttl),
         }

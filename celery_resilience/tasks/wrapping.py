@@ -8,7 +8,8 @@ from typing import Any
 from celery import Task
 
 from celery_resilience.tasks.attempt import direct_call
-from celery_resilience.tasks.run import Run, current_run
+from celery_resilience.tasks.current import body_of, called_directly, current_run, live_run
+from celery_resilience.tasks.run import Run
 
 #: Gives a task the wrapped method, bound to it.
 Lookup = Callable[[Any], Callable[..., Any]]
@@ -24,6 +25,8 @@ def wrap_methods(cls: Any) -> None:
         wrapper: Any = wrap(lookup, method)
         wrapper._wrapper = wrapper
         setattr(cls, name, wrapper)
+        if name == "__call__":
+            cls._outermost_call = wrapper  # others, such as Sentry, wrap it again
 
 
 def _is_wrapper(method: Any) -> bool:
@@ -39,16 +42,37 @@ def _inherited(cls: Any, name: str, task: Any) -> Any:
 
 
 def _own_run(task: Any) -> Run | None:
-    run = current_run.get()
+    run = live_run()
     return run if run is not None and run.plan.task is task else None
+
+
+class _InBody:
+    """Marks the context as the body's, and ends its turn."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def __enter__(self) -> None:
+        self._outer = current_run.set(self._run), body_of.set(self._run)
+
+    def __exit__(self, *exc_info: object) -> None:
+        current_run.reset(self._outer[0])
+        body_of.reset(self._outer[1])
+        self._run.body.end_turn()
 
 
 def _around_call(lookup: Lookup, method: Any) -> Callable[..., Any]:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         run = _own_run(self)
-        if run is None or run.called:
+        if run and not run.called:
+            return run.call(lambda: lookup(self)(*args, **kwargs))
+        if type(self)._outermost_call is not __call__:  # a subclass has passed the call on
             return lookup(self)(*args, **kwargs)
-        return run.call(lambda: lookup(self)(*args, **kwargs))
+        outer = called_directly.set(True)
+        try:
+            return lookup(self)(*args, **kwargs)
+        finally:
+            called_directly.reset(outer)
 
     return __call__
 
@@ -66,14 +90,16 @@ def _around_before_start(lookup: Lookup, method: Any) -> Callable[..., Any]:
 
 def _around_run(lookup: Lookup, method: Any) -> Callable[..., Any]:
     def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (current := _own_run(self)) and current.body.is_awaited:
-            return current.body.call(lookup(self), args, kwargs)
+        if (current := _own_run(self)) and current.body.take_turn():
+            with _InBody(current):
+                return current.body.call(lookup(self), args, kwargs)
         with direct_call(self, args, kwargs):
             return lookup(self)(*args, **kwargs)
 
     async def run_async(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (current := _own_run(self)) and current.body.is_awaited:
-            return await current.body.call_async(lookup(self), args, kwargs)
+        if (current := _own_run(self)) and current.body.take_turn():
+            with _InBody(current):
+                return await current.body.call_async(lookup(self), args, kwargs)
         with direct_call(self, args, kwargs):
             return await lookup(self)(*args, **kwargs)
 

@@ -16,7 +16,8 @@ from celery_resilience.policy.redact import MASK, Redactor, scrub
 from celery_resilience.policy.scrub import is_secret, normalize
 from celery_resilience.policy.text import indented, plain
 from celery_resilience.signals import JobEvent
-from celery_resilience.tasks.run import Run, current_run
+from celery_resilience.tasks.current import current_run
+from celery_resilience.tasks.run import Run
 from celery_resilience.telemetry.context import (
     argument_names,
     current_redactor,

@@ -13,8 +13,9 @@ from celery import current_task
 from celery_resilience.policy.redact import Redactor
 from celery_resilience.signals import JobEvent
 from celery_resilience.tasks.base import ResilientTask
+from celery_resilience.tasks.current import current_run
 from celery_resilience.tasks.declaration import Declaration
-from celery_resilience.tasks.run import Run, current_run
+from celery_resilience.tasks.run import Run
 
 _TRACE_ID = re.compile(r"(?:\d\d-)?([0-9a-f]{32})-")
 _TRACE_HEADERS = ("traceparent", "sentry-trace")

@@ -17,7 +17,7 @@ from celery_resilience.errors import Kind, Reason
 from celery_resilience.policy.redact import Redactor
 from celery_resilience.signals import JobEvent
 from celery_resilience.store.letter import Letter
-from celery_resilience.tasks.run import current_run
+from celery_resilience.tasks.current import current_run
 from celery_resilience.telemetry.celery_logs import CHORD_FAILED
 from celery_resilience.telemetry.context import (
     current_redactor,

@@ -19,7 +19,8 @@ from redis import RedisError
 
 from celery_resilience.classifiers import classify
 from celery_resilience.errors import Kind
-from celery_resilience.tasks.run import Run, current_run
+from celery_resilience.tasks.current import current_run
+from celery_resilience.tasks.run import Run
 
 _TAKE_CLAIM = """
 if redis.call('GET', KEYS[1]) == 'done' then return 0 end
@@ -45,9 +46,22 @@ def _unless_job_lives_on(handle_failure: Callable[..., Any]) -> Callable[..., An
                 run.fail_outside_body(info.retval)
             if run.settler.parked or run.hand_back:
                 raise LivesOn
-        return handle_failure(info, task, request, *args, **kwargs)
+        try:
+            return handle_failure(info, task, request, *args, **kwargs)
+        except Exception as error:
+            if not (run and backend_is_away(error)):
+                raise
+            run.fail_to_report(error)
+            raise LivesOn from None
 
     return wrapper
+
+
+def backend_is_away(error: Exception) -> bool:
+    """Whether an outage stopped the report of a failure before any errback was called."""
+    callers = {frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__)}
+    in_time = "mark_as_failure" in callers and "_call_task_errbacks" not in callers
+    return in_time and classify(error).kind is Kind.TRANSIENT
 
 
 class _ChordPart:

@@ -11,8 +11,9 @@ from celery.app import trace
 from celery.exceptions import Reject
 
 from celery_resilience.errors import cause_chain
+from celery_resilience.tasks import current
 from celery_resilience.tasks.job import Delivery, Job
-from celery_resilience.tasks.run import Run, current_run
+from celery_resilience.tasks.run import Run
 from celery_resilience.worker.aftermath import LivesOn
 from celery_resilience.worker.time_limits import time_guard
 
@@ -53,7 +54,7 @@ def execute(
     if pool and (limit := run.job.delivery.time_limit):
         run.time_guard = time_guard(pool, limit)
     failed, report, runtime = True, None, None
-    outer = current_run.set(run)
+    outer = current.begin(run)
     try:
         if run.screen():
             failed, report, runtime = tracer(name, request["id"], request, *body)
@@ -63,7 +64,7 @@ def execute(
     except Exception as error:
         _settle_leftovers(run, error)
     finally:
-        current_run.reset(outer)
+        current.end(run, outer)
 
     if failed:
         _break_cycles(error_of(report), run.settler.error)

@@ -1,7 +1,9 @@
 """A resilient task's request: it hands the job to the pool, and settles what the pool cannot."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, ClassVar
 from weakref import ref
 
@@ -9,6 +11,7 @@ from billiard.einfo import ExceptionInfo
 from celery import signals as celery_signals
 from celery.exceptions import Retry as CeleryRetry
 from celery.exceptions import TaskRevokedError, Terminated, TimeLimitExceeded, WorkerLostError
+from celery.utils.time import maybe_iso8601, maybe_make_aware
 from celery.worker import state
 from celery.worker.request import Request
 
@@ -18,6 +21,7 @@ from celery_resilience.store.envelope import HISTORY_HEADER, read_history
 from celery_resilience.tasks.job import Delivery, Job
 from celery_resilience.tasks.plan import Plan, TimeLimits, with_hard_limit
 from celery_resilience.tasks.settle import Settler
+from celery_resilience.worker.aftermath import backend_is_away
 from celery_resilience.worker.execute import Ending, error_of, execute
 from celery_resilience.worker.host import Host
 
@@ -133,35 +137,37 @@ class ResilientRequest(TrackedRequest):
         error = error_of(exc_info)
         if isinstance(error, TimeLimitExceeded):
             return None  # on_timeout follows
-        if isinstance(error, Terminated):
+        # The pool also says Terminated of a process that had survived the revoking of another job.
+        if isinstance(error, Terminated) and self.id in state.revoked:
             super().on_failure(exc_info)
         if self._already_cancelled or self._already_revoked or _is_cold_shutdown():
             return self._abandon()
         if not isinstance(error, WorkerLostError):
             exc_info = self._worker_lost_info(error)
         # A chord hears of a member only after its result is stored.
-        finished = not self._context.chord and self._success_was_stored()
-        if finished or self._settle(error_of(exc_info), WORKER_LOST):
-            try:
-                super().on_failure(exc_info)
-            finally:
-                self.acknowledge()
+        if not self._context.chord and self._success_was_stored():
+            super().on_failure(exc_info)
+            return None
+        self._settle(error_of(exc_info), WORKER_LOST, partial(super().on_failure, exc_info))
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if soft:
             return None  # the body gets an exception, and that is what is logged
         if _is_cold_shutdown():
             return self._abandon()
-        if self._settle(TimeLimitExceeded(timeout), TIME_LIMIT):
-            try:
-                super().on_timeout(soft=False, timeout=timeout)
-            finally:
-                self.acknowledge()
+        report = partial(super().on_timeout, soft=False, timeout=timeout)
+        self._settle(TimeLimitExceeded(timeout), TIME_LIMIT, report)
 
-    def _announce_revoked(self, *args: Any, **kwargs: Any) -> None:
+    def _success_was_stored(self) -> Any:
+        """By this run, and not by an earlier job with the same task id."""
+        stored = super()._success_was_stored()
+        done = stored and maybe_iso8601(stored.get("date_done"))
+        return done and maybe_make_aware(done).timestamp() >= (self.time_start or 0) and stored
+
+    def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
         if self.time_start or read_history(self._message.headers):
-            self._end_run("drop")
-        super()._announce_revoked(*args, **kwargs)
+            self._end_run("drop", yields=expired)
+        super()._announce_revoked(reason, terminated, signum, expired)
 
     def _delivery(self, limits: TimeLimits = (None, None)) -> tuple[Any, ...]:
         return self.delivery(
@@ -201,8 +207,8 @@ class ResilientRequest(TrackedRequest):
             return self.limits
         return with_hard_limit((soft, hard))
 
-    def _settle(self, error: BaseException, code: str) -> bool:
-        """Returns True if the job has failed for good, which Celery has then to report."""
+    def _settle(self, error: BaseException, code: str, tell_celery: Callable[[], object]) -> None:
+        """Celery is told only if the job has failed for good."""
         state.task_ready(self)
         settler = self.settler(self._delivery())
         plan, job = self.plan, settler.job
@@ -220,15 +226,19 @@ class ResilientRequest(TrackedRequest):
             stored = settler.carry_out(decision)
         except StoreUnavailable:
             settler.release_later()
-            self._hand_back(settler)
-            return False
+            return self._hand_back(settler)
         self.host.scheduler.wake()
-        if stored and isinstance(decision, DeadLetter) and not (plan.hold_chord and job.in_chord):
-            return True
-        self.acknowledge()
+        try:
+            if settler.buried and not (plan.hold_chord and job.in_chord):
+                tell_celery()
+        except Exception as outage:
+            if not backend_is_away(outage):
+                raise
+            settler.now_or_later(partial(settler.report_later))
+        finally:
+            self.acknowledge()
         if stored and not isinstance(decision, DeadLetter):
             self._report_retry(error, decision.delay)
-        return False
 
     def _report_retry(self, error: BaseException, delay: float) -> None:
         if self.store_errors:
@@ -249,11 +259,11 @@ class ResilientRequest(TrackedRequest):
         if not self._already_revoked:
             self._end_run("release")
 
-    def _end_run(self, how: str) -> None:
+    def _end_run(self, how: str, *, yields: bool = False) -> None:
         settler = self.settler(self._delivery())
         settler.job.history.suspect = True
         with suppress(StoreUnavailable):  # its lease runs out instead
-            settler.end(how)
+            settler.end(how, yields=yields)
 
 
 def _is_cold_shutdown() -> bool:

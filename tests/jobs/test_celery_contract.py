@@ -36,7 +36,13 @@ def test_a_request_keeps_its_parts_where_we_read_them():
     assert request._already_cancelled is request._already_revoked is False
     assert "exited" in str(request._worker_lost_info(SystemExit(1)).exception)
     assert "_announce_revoked(" in inspect.getsource(Request.revoked)
-    assert callable(request._success_was_stored)
+    assert list(inspect.signature(request._announce_revoked).parameters) == [
+        "reason",
+        "terminated",
+        "signum",
+        "expired",
+    ]
+    assert "return meta" in inspect.getsource(request._success_was_stored)
 
 
 def test_celery_overrides_just_two_methods_of_a_request_class():
@@ -102,6 +108,7 @@ def test_the_prefork_pool_dispatches_as_our_tuning_assumes():
 
 def test_what_follows_a_body_goes_through_the_names_that_we_wrap():
     assert "FAILURE: self.handle_failure" in inspect.getsource(trace.TraceInfo.handle_error_state)
+    assert "self._call_task_errbacks(" in inspect.getsource(RedisBackend.mark_as_failure)
     source = inspect.getsource(RedisBackend)
     for name in (
         "_chord_part_return_script",

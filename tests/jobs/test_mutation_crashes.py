@@ -1,7 +1,11 @@
 """A worker dies, freezes or loses a reply at each point of a mutation. No effect is repeated."""
 
+import os
+import signal
+
 import pytest
 
+from celery_resilience import DeadLetters
 from harness import Proxy, wait_for
 from harness.fixtures import open_project
 from tests.apps import letter_of, letters, write
@@ -113,6 +117,24 @@ def test_a_long_body_keeps_its_key_and_a_late_owner_finishes_it(project):
     first.thaw()
     wait_for(lambda: original.state == "SUCCESS")
     wait_for(lambda: not letters(project))
+    assert len(project.provider.calls(f"/{order}")) == 1
+
+
+def test_a_store_whose_clock_steps_back_opens_no_window(project):
+    write(project, SOURCE)
+    worker = project.worker()
+    order = "after_effect/clock"
+    result = submit(project, "plain", order)
+    (reached,) = project.ledger.wait("reached", order=order)
+    store = project.app.resilience.store
+    (effect,) = store.redis.keys(store.prefix + "effect:*")
+    store.redis.hincrby(effect, "doubt", 600_000)  # as if claimed on a node whose clock is ahead
+    os.kill(reached["pid"], signal.SIGKILL)
+
+    letter = letter_of(project, result)
+    assert letter.reason == "uncertain"
+    assert not DeadLetters(project.app).replay(letter.id).sent
+    worker.stop()
     assert len(project.provider.calls(f"/{order}")) == 1
 
 

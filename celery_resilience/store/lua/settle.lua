@@ -8,6 +8,8 @@
 --   drop     the job was revoked; a letter stays
 --   release  the message goes back to the broker
 --
+-- With a.yields, the ending says nothing about any other copy of the job, which is left alone.
+--
 -- Returns {stored, uncertain, wake, held}. `stored` is 0 if another copy of the job carries on.
 
 local function end_run()
@@ -31,6 +33,12 @@ local function end_job()
   end
 end
 
+-- A letter that is being replayed is this copy's own.
+local function has_other_copy(job)
+  return (job and job.line ~= a.line)
+    or (letters.exists(a.job) and call('HEXISTS', letters.key(a.job), 'replay') == 0)
+end
+
 local function main()
   local keeps_job = a.next == 'park' or a.next == 'letter'
   if keeps_job then
@@ -43,6 +51,7 @@ local function main()
     or (a.next == 'letter' and letters.written_by(a.job, a.token))
   -- A message with no line is the job's first, or a replay, and takes over from any other copy.
   local superseded = keeps_job and not repeated and job and a.line and job.line ~= a.line
+  superseded = superseded or (a.yields and has_other_copy(job))
   local wake = not repeated and end_run()
 
   if not (repeated or superseded or a.next == 'release') then
@@ -53,6 +62,9 @@ local function main()
       effects.repin(a.job)
       for id, print in pairs(a.pins) do
         effects.pin(id, a.job, print)
+      end
+      if a.new_arguments then
+        effects.forget_arguments(a.job)
       end
     end
     if a.next == 'park' then

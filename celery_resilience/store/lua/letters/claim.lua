@@ -25,6 +25,9 @@ local function main()
       call('HSET', P .. 'job:' .. id, 'line', replay, 'message', ARGV[i + 1])
       call('PERSIST', P .. 'job:' .. id)
       waiting.lease(id)
+      if a.edited then
+        effects.forget_arguments(id)
+      end
       verdicts[i], claimed[#claimed + 1] = 1, id
     end
   end

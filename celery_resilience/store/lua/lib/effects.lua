@@ -7,7 +7,8 @@
 --                    doubt: since when it is possibly applied; window: how long a repeat is safe
 --                    prior: the doubt is older than the owner's run
 --                    done, result; step: its name, for whoever has to resolve it
--- pins:ID      hash  job -> its fingerprint. An effect expires only when no job refers to it
+-- pins:ID      hash  job -> its fingerprint, or 0 if its arguments have changed since.
+--                    An effect expires only when no job refers to it
 -- effects:JOB  set   the effects that a job, or its letter, refers to
 
 local effects = {}
@@ -24,6 +25,14 @@ end
 
 function effects.of(job)
   return call('SMEMBERS', P .. 'effects:' .. job)
+end
+
+-- The job has new arguments. It keeps its records, but another job that finishes its old key
+-- has not done its work.
+function effects.forget_arguments(job)
+  for _, id in ipairs(effects.of(job)) do
+    call('HSET', P .. 'pins:' .. id, job, '0')
+  end
 end
 
 -- Only one of them can have the key. Those that are missed look again by themselves.
@@ -68,13 +77,18 @@ function effects.repin(job)
   end
 end
 
+-- The store's clock can step back, as in a failover, and that must not open a window.
+local function window_left(doubt, window)
+  return window - math.max(now - doubt, 0)
+end
+
 -- The job's effects that are possibly applied, as {id, repeatable_until, owner}.
 function effects.doubts(job)
   local doubts = {}
   for _, id in ipairs(effects.of(job)) do
     local v = call('HMGET', effect_key(id), 'doubt', 'window', 'by', 'print', 'owner')
     if v[1] and (v[3] == job or v[4] == call('HGET', P .. 'pins:' .. id, job)) then
-      doubts[#doubts + 1] = {id = id, repeatable_until = v[1] + v[2], owner = v[5]}
+      doubts[#doubts + 1] = {id = id, repeatable_until = now + window_left(v[1], v[2]), owner = v[5]}
     end
   end
   return doubts
@@ -105,7 +119,7 @@ local function obstacle(want, job, token, found)
   if found.doubt and want.guarded then
     if found.print ~= want.print then
       return {mine and 'uncertain' or 'conflict'}
-    elseif now >= found.doubt + math.min(tonumber(found.window), want.window) then
+    elseif window_left(found.doubt, math.min(tonumber(found.window), want.window)) <= 0 then
       return {'uncertain'}
     end
   end
@@ -133,7 +147,7 @@ function effects.claim(want, job, token, found)
   end
   effects.pin(want.id, job, want.print)
   runs.start(token)
-  return doubt + window - now, prior
+  return window_left(doubt, window), prior
 end
 
 -- `closes_letters` is false for a step, and for an operator's word: their jobs have more to do.

@@ -1,0 +1,63 @@
+"""A job fails for good while the result backend is away. Celery hears of it when that is back."""
+
+import pytest
+from celery import chord
+
+from harness import Proxy, wait_for
+from tests.apps import letters, waiting, write
+
+SOURCE = """
+    use_backend()
+    install(app, store_url=STORE, policy=FAST)
+
+    def hook(letter):
+        note("hook")
+
+    @app.task(name="member", base=ResilientTask, on_dead_letter=hook, throws=(LookupError,))
+    def member(how):
+        note("member")
+        until("fail")
+        if how == "crashed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise DomainError("declined") if how == "permanent" else LookupError
+
+    @app.task
+    def body(values):
+        note("body")
+
+    @app.task
+    def errback(request, error, traceback):
+        note("errback", code=getattr(error, "code", None))
+"""
+
+
+@pytest.mark.parametrize(
+    ("how", "code", "runs"),
+    [("permanent", "declined", 1), ("crashed", "worker_lost", 3), ("expected", None, None)],
+)
+def test_its_chord_fails_and_its_errback_is_called_once(project, how, code, runs):
+    app, ledger = write(project, SOURCE), project.ledger
+    with Proxy(project.redis.url) as backend:
+        worker = project.worker(concurrency=1, env={"BACKEND_URL": backend.url})
+        result = chord([app.member.s(how).on_error(app.errback.s())], app.body.s()).delay()
+        ledger.wait("member")
+        backend.refuse()
+        backend.drop_connections()
+        ledger.write("fail")
+        if runs:
+            worker.wait_for_log("is reported later")
+            # It has come back at least once in vain.
+            wait_for(lambda: worker.logs().count("] received") > runs + 1)
+        else:
+            ledger.wait("member", count=2)
+        assert not ledger.count("errback")
+        backend.restore()
+
+        ledger.wait("errback")
+        wait_for(lambda: result.state == "FAILURE")
+        worker.stop()
+    assert [entry["code"] for entry in ledger.read("errback")] == [code]
+    assert [letter.reason for letter in letters(project)] == ([how] if runs else [])
+    assert not waiting(project, "member") and not ledger.count("body")
+    if runs:
+        assert (ledger.count("member"), ledger.count("hook")) == (runs, 1)
