@@ -60,6 +60,8 @@ class History(BaseModel):
     pinned: bool = False
     #: Its retries ran out, for this reason, in a process that could not run its fallback.
     degrade: Reason | None = None
+    #: `on_failure` has retried it, perhaps with other arguments than its letter holds.
+    revived: bool = False
     #: The job is over, and comes back only to report this.
     unreported: Unreported | None = None
 

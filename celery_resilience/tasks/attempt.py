@@ -120,7 +120,8 @@ class Attempt:
         if call.key or not (self._run and plan.key):
             return call.key
         args, kwargs, _ = self._run.job.decode()
-        return key_effect(plan, args, kwargs, call.fingerprint)
+        key = self._run.body.early_key = key_effect(plan, args, kwargs, call.fingerprint)
+        return key
 
     def _direct_call(self) -> _DirectCall:
         call, request = _direct_call.get(), self._task.request

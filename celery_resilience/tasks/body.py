@@ -22,6 +22,8 @@ class Body:
     degrading = False
     duplicate = False
     key: Effect | None = None
+    #: What stood in for the key before the body was reached.
+    early_key: Effect | None = None
     #: On the monotonic clock. None while the dependency has not been called.
     started: float | None = None
     _earlier_call_counts = False
@@ -33,12 +35,14 @@ class Body:
         self.step_names: set[str] = set()
         self._turn = Lock()
 
-    def take_turn(self) -> bool:
-        """Whether a call of `run` is the job's body, and not made by it or beside it."""
-        return self.is_awaited and self._turn.acquire(blocking=False)
+    def take_turn(self) -> "Lock | None":
+        """A lock to release if a call of `run` is the body, and not made by it or beside it."""
+        turn = self._turn
+        return turn if self.is_awaited and turn.acquire(blocking=False) else None
 
-    def end_turn(self) -> None:
-        self._turn.release()
+    def give_way_to_fallback(self) -> None:
+        """The body may still be running, in a thread that a time limit could not stop."""
+        self.degrading, self._turn = True, Lock()
 
     @property
     def fingerprint(self) -> str:
@@ -96,6 +100,9 @@ class Body:
             if plan.key:
                 plan.check_call(*args, **kwargs)  # a wrong call must not leave doubt
                 self.key = key_effect(plan, args, kwargs, self.fingerprint)
+                if self.early_key and self.early_key.id != self.key.id:
+                    text = "attempt.key or a step was used before a base class changed the key"
+                    raise ProgrammerError("early_key", text)
             stored = self._admission.enter(self.key)
             if stored is not None:
                 self.duplicate = True

@@ -68,7 +68,7 @@ def request_retry(run: Run, signature: Any, new_arguments: bool, options: dict[s
 
 def link_to_letter(run: Run, signature: Any, retries: int) -> None:
     """For a retry from `on_failure`, which Celery sends itself. It stays the same job."""
-    history = new_history(job=run.job.id, attempts=retries, pinned=True)
+    history = new_history(job=run.job.id, attempts=retries, pinned=True, revived=True)
     header = run.job.envelope.with_history(history).headers[HISTORY_HEADER]
     signature.set(headers={**(signature.options.get("headers") or {}), HISTORY_HEADER: header})
 

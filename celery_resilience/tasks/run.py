@@ -101,10 +101,10 @@ class Run:
 
     def fail_to_report(self, outage: Exception) -> None:
         """The result backend did not take the job's failure."""
+        if not self.settler.buried:  # one in `throws`, which is an answer like a result
+            self.fail_outside_body(outage)
         if self.settler.buried:
             self._write(self.settler.report_later)
-        else:  # one in `throws`, which is an answer like a result
-            self.fail_outside_body(outage)
 
     def end_without_call(self) -> None:
         self._write(self._finish, "done")
@@ -137,7 +137,7 @@ class Run:
         raise error
 
     def _fall_back(self, otherwise: Wait | DeadLetter, call_task: Callable[[], Any]) -> Any:
-        self.body.degrading = True
+        self.body.give_way_to_fallback()
         if self.admission.has_doubts():  # a degraded result would hide them
             raise self._conclude(otherwise)
         decision: Decision = otherwise

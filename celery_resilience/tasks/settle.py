@@ -254,9 +254,9 @@ class Settler:
     def _bury(self, reason: Reason) -> bool:
         assert self.error is not None and self.failure is not None
         if self.job.past and self.job.past.unreported:
-            self._settle("drop")
-            self.buried = reason
-            return True
+            is_current = self._settle("drop", reports=True)[0]  # unless a replay has taken over
+            self.buried = reason if is_current else None
+            return bool(is_current)
         partition = self.gate["partition"]
         letter = write_letter(self.plan, self.job, partition, reason, self.failure, self.error)
         fields, record = letter.to_store()
@@ -287,6 +287,7 @@ class Settler:
             "earlier_failures": self._earlier_failures,
             "effect": self.key_ending,
             "pins": self.pins,
+            "revived": (past and past.revived) or None,
             "new_arguments": self.new_arguments or None,
             "has_steps": self.has_steps or None,
             "key_ttl": milliseconds(self.plan.runtime.settings.key_ttl),

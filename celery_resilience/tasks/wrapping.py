@@ -1,14 +1,21 @@
 """Puts a job's run around a task class's own methods, whatever the order of its base classes."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial, wraps
+from threading import Lock
 from typing import Any
 
 from celery import Task
 
 from celery_resilience.tasks.attempt import direct_call
-from celery_resilience.tasks.current import body_of, called_directly, current_run, live_run
+from celery_resilience.tasks.current import (
+    body_of,
+    called_directly,
+    current_run,
+    in_own_context,
+    live_run,
+)
 from celery_resilience.tasks.run import Run
 
 #: Gives a task the wrapped method, bound to it.
@@ -49,8 +56,8 @@ def _own_run(task: Any) -> Run | None:
 class _InBody:
     """Marks the context as the body's, and ends its turn."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, turn: "Lock") -> None:
+        self._run, self._turn = run, turn
 
     def __enter__(self) -> None:
         self._outer = current_run.set(self._run), body_of.set(self._run)
@@ -58,7 +65,11 @@ class _InBody:
     def __exit__(self, *exc_info: object) -> None:
         current_run.reset(self._outer[0])
         body_of.reset(self._outer[1])
-        self._run.body.end_turn()
+        self._turn.release()
+
+    async def awaiting(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        with self:
+            return await call()
 
 
 def _around_call(lookup: Lookup, method: Any) -> Callable[..., Any]:
@@ -90,16 +101,16 @@ def _around_before_start(lookup: Lookup, method: Any) -> Callable[..., Any]:
 
 def _around_run(lookup: Lookup, method: Any) -> Callable[..., Any]:
     def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (current := _own_run(self)) and current.body.take_turn():
-            with _InBody(current):
+        if (current := _own_run(self)) and (turn := current.body.take_turn()):
+            with _InBody(current, turn):
                 return current.body.call(lookup(self), args, kwargs)
         with direct_call(self, args, kwargs):
             return lookup(self)(*args, **kwargs)
 
     async def run_async(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (current := _own_run(self)) and current.body.take_turn():
-            with _InBody(current):
-                return await current.body.call_async(lookup(self), args, kwargs)
+        if (current := _own_run(self)) and (turn := current.body.take_turn()):
+            call = partial(current.body.call_async, lookup(self), args, kwargs)
+            return await in_own_context(_InBody(current, turn).awaiting(call))
         with direct_call(self, args, kwargs):
             return await lookup(self)(*args, **kwargs)
 

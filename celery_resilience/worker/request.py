@@ -162,7 +162,12 @@ class ResilientRequest(TrackedRequest):
         """By this run, and not by an earlier job with the same task id."""
         stored = super()._success_was_stored()
         done = stored and maybe_iso8601(stored.get("date_done"))
-        return done and maybe_make_aware(done).timestamp() >= (self.time_start or 0) and stored
+        if not done:
+            return False
+        # A database drops the offset, and keeps either UTC or the app's own time.
+        readings = (maybe_make_aware(done, self.app.timezone, as_utc) for as_utc in (True, False))
+        started, now = self.time_start or 0, time.time()
+        return any(started <= each.timestamp() <= now for each in readings) and stored
 
     def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
         if self.time_start or read_history(self._message.headers):

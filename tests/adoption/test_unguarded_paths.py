@@ -37,6 +37,45 @@ SOURCE = """
         note("paid", order=order)
         return [self.attempt.key, await asyncio.to_thread(lambda: self.attempt.key)]
 
+    gate = asyncio.Event()
+
+    class LeavesItPending(SharedLoop):
+        def __call__(self, order):
+            if order == "next":
+                return super().__call__(order)
+            runner.run(self.start(order))
+            raise KeyError
+
+        async def start(self, order):
+            self.pending = runner.get_loop().create_task(self.run(order), context=runner._context)
+            await asyncio.sleep(0)
+
+    @keyed(LeavesItPending, bind=True)
+    async def resumes_in_the_next_job(self, order):
+        if order == "next":
+            gate.set()
+            await self.pending
+            return self.step("pay", lambda: note("paid", order=order))
+        await gate.wait()
+        try:
+            self.step("pay", lambda: note("paid", order=order))
+        except ProgrammerError as error:
+            note("refused", order=order, code=error.code)
+
+    class Impatient(ResilientTask):
+        def __call__(self, order):
+            future = threads.submit(copy_context().run, self.run, order)
+            until("paid", order=order)
+            return future.result(timeout=0.5)
+
+    def from_cache(order):
+        return "degraded"
+
+    @keyed(Impatient, fallback=from_cache, max_retries=0)
+    def hangs(order):
+        note("paid", order=order)
+        until("finish", order=order)
+
     class GivesUp(MutatingTask):
         def __call__(self, order):
             def start_late():
@@ -92,6 +131,10 @@ SOURCE = """
                 self.step("pay", lambda: pay_and_lose_the_reply(order))
             self.step("pay", lambda: note("paid", order=order))
 
+    class EarlyStepOfTenant(EarlyStep):
+        def __call__(self, order):
+            return super().__call__(f"acme/{order}")
+
     class LateHooks(ResilientTask):
         def on_failure(self, exc, task_id, args, kwargs, einfo):
             self.retry(countdown=self.request.kwargs["countdown"], throw=False)
@@ -112,6 +155,7 @@ SOURCE = """
         return self.attempt.key
 
     keyed(EarlyStep, bind=True)(attempt_key)
+    keyed(EarlyStepOfTenant, bind=True)(attempt_key)
     provider_key = keyed(MutatingTask, bind=True)(attempt_key)
 
     @app.task(base=ResilientTask)
@@ -154,6 +198,21 @@ def test_each_job_on_a_shared_event_loop_has_its_own_key(shop):
     assert paid(shop, "loop b") == 1
 
 
+def test_a_coroutine_left_on_a_shared_loop_is_not_taken_for_the_next_job(shop):
+    letter_of(shop, send(shop, "LeavesItPending", "left"))
+    send(shop, "LeavesItPending", "next").get(timeout=30)
+    assert [entry["code"] for entry in shop.ledger.read("refused", order="left")] == [
+        "wrong_thread"
+    ]
+    assert (paid(shop, "left"), paid(shop, "next")) == (0, 1)
+
+
+def test_a_fallback_answers_while_the_body_hangs_in_its_thread(shop):
+    assert send(shop, "Impatient", "hung").get(timeout=30) == "degraded"
+    shop.ledger.write("finish", order="hung")
+    assert paid(shop, "hung") == 1
+
+
 def test_a_body_does_not_start_after_its_job_has_ended(shop):
     letter_of(shop, send(shop, "GivesUp", "late"))
     shop.ledger.write("start", order="late")
@@ -183,6 +242,10 @@ def test_a_step_before_the_body_belongs_to_the_key(shop):
     keys = {send(shop, "EarlyStep", "early").get(timeout=30) for _ in range(2)}
     assert keys == {entry["key"] for entry in shop.ledger.read("key", order="early")}
     assert len(keys) == paid(shop, "early") == 1
+
+
+def test_a_key_that_changes_after_a_step_has_used_it_is_a_bug(shop):
+    assert letter_of(shop, send(shop, "EarlyStepOfTenant", "tenant")).code == "early_key"
 
 
 def test_a_step_in_doubt_before_the_body_holds_a_duplicate(shop):

@@ -26,6 +26,26 @@ SOURCE = """
         if order == "route new":
             raise DomainError("no_stock")
 
+    class Revives(MutatingTask):
+        def on_failure(self, exc, task_id, args, kwargs, einfo):
+            if not self.request.retries:
+                self.retry([args[0].replace("old", "new")], countdown=0, throw=False)
+
+    @app.task(base=Revives, idempotency_key="{order}")
+    def revived(order):
+        if note("try", order=order) == 1:
+            raise DomainError("no_stock")
+        if order == "ignored":
+            raise Ignore
+
+    class DiesAfterSuccess(ResilientTask):
+        def on_success(self, *args):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    @app.task(base=DiesAfterSuccess)
+    def succeeds():
+        note("succeeded")
+
     @app.task(base=ResilientTask)
     def stubborn():
         try:
@@ -83,6 +103,19 @@ def test_so_does_the_letter_of_a_retry_with_new_arguments(shop):
     assert [list(letter.args) for letter in letters(shop, result.id)] == [["route new"]]
 
 
+def test_and_that_of_a_retry_from_on_failure(shop):
+    result = shop.module.revived.delay("revived old")
+    wait_for(lambda: [list(each.args) for each in letters(shop, result.id)] == [["revived new"]])
+    shop.module.revived.delay("revived old").get(timeout=30)
+    assert letters(shop, result.id)
+
+
+def test_a_retry_from_on_failure_closes_its_letter_if_it_is_ignored(shop):
+    result = shop.module.revived.delay("ignored")
+    shop.ledger.wait("try", order="ignored", count=2)
+    wait_for(lambda: not letters(shop, result.id))
+
+
 def test_a_crash_is_no_revoke_in_a_process_that_has_survived_one(shop):
     revoked = shop.module.stubborn.delay()
     shop.ledger.wait("stubborn")
@@ -94,12 +127,19 @@ def test_a_crash_is_no_revoke_in_a_process_that_has_survived_one(shop):
     assert shop.ledger.count("stubborn") == 1
 
 
-def test_a_crash_is_no_success_of_an_earlier_job_with_its_task_id(shop):
-    task = shop.module.crashes_once
-    task.apply_async(["earlier", False], task_id="used twice").get(timeout=30)
-    task.apply_async(["later"], task_id="used twice")
-    shop.ledger.wait("done", name="later")
-    assert shop.ledger.count("crash", name="later") == 2
+@pytest.mark.parametrize("zone", [None, "America/New_York", "Asia/Tokyo"])
+def test_only_a_runs_own_success_excuses_its_crash(project, zone):
+    if zone:  # a database keeps the time of a result without its offset
+        project.env["BACKEND_URL"] = f"db+sqlite:///{project.directory}/results.db"
+    app = write(project, f"{SOURCE}\n    app.conf.timezone = {zone!r}")
+    worker = project.worker(concurrency=1)
+    app.succeeds.delay()
+    worker.wait_for_log("succeeded before the worker was lost")
+
+    app.crashes_once.apply_async(["earlier", False], task_id="used twice").get(timeout=30)
+    app.crashes_once.apply_async(["later"], task_id="used twice")
+    project.ledger.wait("done", name="later")
+    assert (project.ledger.count("succeeded"), project.ledger.count("crash")) == (1, 2)
 
 
 def test_a_job_that_replaces_itself_leaves_its_waiting_replacement(project):

@@ -9,6 +9,7 @@
 --   release  the message goes back to the broker
 --
 -- With a.yields, the ending says nothing about any other copy of the job, which is left alone.
+-- With a.reports, the run only tells Celery of a letter that is already stored.
 --
 -- Returns {stored, uncertain, wake, held}. `stored` is 0 if another copy of the job carries on.
 
@@ -33,10 +34,9 @@ local function end_job()
   end
 end
 
--- A letter that is being replayed is this copy's own.
 local function has_other_copy(job)
-  return (job and job.line ~= a.line)
-    or (letters.exists(a.job) and call('HEXISTS', letters.key(a.job), 'replay') == 0)
+  local owns_letter = a.revived or call('HEXISTS', letters.key(a.job), 'replay') == 1
+  return (job and job.line ~= a.line) or (letters.exists(a.job) and not owns_letter)
 end
 
 local function main()
@@ -50,7 +50,7 @@ local function main()
   local repeated = (a.next == 'park' and job and job.line == a.park.line)
     or (a.next == 'letter' and letters.written_by(a.job, a.token))
   -- A message with no line is the job's first, or a replay, and takes over from any other copy.
-  local superseded = keeps_job and not repeated and job and a.line and job.line ~= a.line
+  local superseded = (keeps_job or a.reports) and not repeated and job and a.line and job.line ~= a.line
   superseded = superseded or (a.yields and has_other_copy(job))
   local wake = not repeated and end_run()
 
@@ -60,6 +60,9 @@ local function main()
     end
     if keeps_job then
       effects.repin(a.job)
+      if a.revived then
+        effects.forget_arguments(a.job)
+      end
       for id, print in pairs(a.pins) do
         effects.pin(id, a.job, print)
       end
