@@ -61,7 +61,7 @@ def test_beat_sends_a_job_to_its_dependencys_queue(project):
     write(
         project,
         """
-        install(app, store_url=STORE, policy=FAST, dependencies=[Dependency("api")])
+        install(app, store_url=STORE, policy=FAST, dependencies=[Dependency("api", breaker=None)])
         app.conf.beat_schedule = {"tick": {"task": "tick", "schedule": 0.2}}
 
         @app.task(name="tick", base=ResilientTask, bind=True, dependency="api")
