@@ -128,14 +128,15 @@ def changes(project, name):
 
 
 def test_each_change_of_a_breaker_is_logged_once(shop):
-    shop.provider.fail("/fragile", 503, times=2)
-    pause(shop, "fragile")
+    shop.provider.fail("/fragile", 503)
     results = [shop.module.fragile.delay() for _ in range(6)]
-    pause(shop, "fragile", paused=False)
+    wait_for(lambda: changes(shop, "fragile"))
+    shop.provider.heal("/fragile")
     for result in results:
         finish(shop, result)
     wait_for(lambda: "closed" in changes(shop, "fragile"))
-    assert changes(shop, "fragile") == ["open", "half_open", "closed"]
+    *outage, last = changes(shop, "fragile")  # a probe may fail before the provider heals
+    assert outage == ["open", "half_open"] * max(len(outage) // 2, 1) and last == "closed"
 
 
 def test_an_empty_budget_is_logged_once_and_not_for_each_job(shop):
