@@ -10,6 +10,7 @@ from celery.worker import state
 
 from celery_resilience.runtime import runtime_of
 from celery_resilience.tasks.job import Delivery
+from celery_resilience.worker.acks import Acks
 from celery_resilience.worker.heartbeat import Heartbeat
 from celery_resilience.worker.scheduler import Scheduler
 from celery_resilience.worker.shares import Shares
@@ -25,6 +26,8 @@ class Host:
         self.pool = pool_kind(worker.pool_cls)
         self.scheduler = Scheduler(self.runtime)
         self.shares = Shares()
+        #: Set where the transport does not batch them, and the pool lets us.
+        self.acks: Acks | None = None
         self._id = token_hex(6)
         self.heartbeat = Heartbeat(self.runtime, self._id, self.shares)
         self._runs = count()

@@ -125,7 +125,10 @@ class ResilientRequest(TrackedRequest):
         state.task_ready(self, successful=ending == Ending.SUCCEEDED)
         if ending == Ending.HAND_BACK:
             return self._hand_back(self.settler(self._delivery()))
-        self.acknowledge()
+        if self.host.acks:
+            self.host.acks.add(self.acknowledge)
+        else:
+            self.acknowledge()
         if ending == Ending.SUCCEEDED and self._eventer:
             self.send_event("task-succeeded", result=report, runtime=runtime)
         return None

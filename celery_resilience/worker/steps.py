@@ -69,12 +69,16 @@ class WorkerStep(bootsteps.StartStopStep):
         self._scheduler.start()
 
     def register_with_event_loop(self, worker: Any, hub: Any) -> None:
-        from celery_resilience.worker import prefork
+        from celery_resilience.worker import acks, prefork
 
         if self._host.pool == "prefork":
             prefork.tune(worker.pool, hub)
+            if worker.consumer.connection.transport.driver_type == "amqp":
+                self._host.acks = self._host.acks or acks.Acks(worker)
 
     def stop(self, worker: Any) -> None:
+        if self._host.acks:
+            self._host.acks.stop()
         self._host.scheduler.stop()
         if self._scheduler:
             self._scheduler.join(timeout=5)
