@@ -70,6 +70,8 @@ class _ChordPart:
     def __init__(self, backend: Any) -> None:
         self._backend = backend
         self.outage: BaseException | None = None
+        self._has_failed = False
+        self._already_handled = sys.exception()
         client = copy(backend.client)
         client.auto_close_connection_pool, client.delete = False, self._delete
         self.backend = object.__new__(type(backend))
@@ -94,16 +96,21 @@ class _ChordPart:
         if (error := sys.exception()) and _is_outage(error):
             self.outage = error
             return None
-        return self._backend.chord_error_from_stack(callback, report)
+        answer = self._backend.chord_error_from_stack(callback, report)
+        self._has_failed = True
+        return answer
 
     def _clean_up(self, **arguments: Any) -> Any:
+        """Celery closes the chord in a `finally`, so also when a shutdown has stopped the send."""
+        if self.outage or sys.exception() is not self._already_handled:
+            return True
         try:
-            return self.outage or self._backend._chord_cleanup_script(**arguments)
+            return self._backend._chord_cleanup_script(**arguments)
         except RedisError:
             return False  # the body is sent, and the chord's data expires
 
     def _delete(self, *keys: bytes) -> Any:
-        return self.outage or self._backend.client.delete(*keys)
+        return self._has_failed and self._backend.client.delete(*keys)
 
 
 def _is_outage(error: BaseException) -> bool:

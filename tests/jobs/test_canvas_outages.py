@@ -22,8 +22,8 @@ SOURCE = """
     class Sender(ResilientTask):
         def apply_async(self, args, kwargs, **options):
             if kwargs["fault"] and note("sending", id=kwargs["id"]) == 1:
-                if kwargs["fault"] == "killed":
-                    os.kill(os.getpid(), signal.SIGKILL)
+                if kwargs["fault"].startswith("SIG"):
+                    signal.raise_signal(signal.Signals[kwargs["fault"]])
                 raise OperationalError("the broker is away")
             return super().apply_async(args, kwargs, **options)
 
@@ -51,14 +51,14 @@ def assert_finished_once(shop, result, name, value):
     assert not shop.ledger.count("failure") and not letters(shop)
 
 
-@pytest.mark.parametrize("fault", ["refused", "killed"])
+@pytest.mark.parametrize("fault", ["refused", "SIGKILL", "SIGTERM"])
 def test_a_chain_goes_on_if_its_next_step_could_not_be_sent(shop, fault):
     app, name = shop.module, f"chain {fault}"
     result = chain(app.echo.s(1), app.finish.s(id=name, fault=fault)).delay()
     assert_finished_once(shop, result, name, 1)
 
 
-@pytest.mark.parametrize("fault", ["refused", "killed"])
+@pytest.mark.parametrize("fault", ["refused", "SIGKILL", "SIGTERM"])
 def test_a_chord_completes_if_its_body_could_not_be_sent(shop, fault):
     app, name = shop.module, f"chord {fault}"
     result = chord([app.echo.s(1), app.echo.s(2)], app.finish.s(id=name, fault=fault)).delay()
