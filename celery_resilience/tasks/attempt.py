@@ -119,9 +119,11 @@ class Attempt:
         call, plan = self._call, self._task.plan
         if call.key or not (self._run and plan.key):
             return call.key
-        args, kwargs, _ = self._run.job.decode()
-        key = self._run.body.early_key = key_effect(plan, args, kwargs, call.fingerprint)
-        return key
+        body = self._run.body
+        if body.early_key is None:
+            args, kwargs, _ = self._run.job.decode()
+            body.early_key = key_effect(plan, args, kwargs, body.fingerprint)
+        return body.early_key
 
     def _direct_call(self) -> _DirectCall:
         call, request = _direct_call.get(), self._task.request
