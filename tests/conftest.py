@@ -1,2 +1,15 @@
+import pytest
+
 # Imported here, and not loaded as a plugin, so that these fixtures override pytest-celery's.
 from harness.fixtures import *  # noqa: F403
+from harness.fixtures import open_project
+from tests.apps import write
+
+
+@pytest.fixture(scope="module")
+def shop(request):
+    """The module's SOURCE on a worker of one process, unless the module has a shop of its own."""
+    with open_project(request) as project:
+        write(project, request.module.SOURCE)
+        project.worker(concurrency=1)
+        yield project

@@ -2,8 +2,7 @@
 
 import pytest
 
-from harness.fixtures import open_project
-from tests.apps import letter_of, letters, write
+from tests.apps import letter_of, letters
 
 SOURCE = """
     import asyncio, inspect
@@ -175,14 +174,6 @@ SOURCE = """
         return [provider_key(order), provider_key.run(order), provider_key.apply([order]).result]
 """
 SIDES = pytest.mark.parametrize("side", ["left", "right"])
-
-
-@pytest.fixture(scope="module")
-def shop(request):
-    with open_project(request) as project:
-        write(project, SOURCE)
-        project.worker(concurrency=1)
-        yield project
 
 
 def calls(shop, event, result):

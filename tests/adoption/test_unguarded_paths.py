@@ -3,8 +3,7 @@
 import pytest
 
 from harness import wait_for
-from harness.fixtures import open_project
-from tests.apps import letter_of, letters, write
+from tests.apps import letter_of, letters
 
 SOURCE = """
     import asyncio
@@ -162,14 +161,6 @@ SOURCE = """
     def fan_out(orders):
         return list(threads.map(provider_key, orders))
 """
-
-
-@pytest.fixture(scope="module")
-def shop(request):
-    with open_project(request) as project:
-        write(project, SOURCE)
-        project.worker(concurrency=1)
-        yield project
 
 
 def send(shop, task, *args, **kwargs):

@@ -4,7 +4,6 @@ import pytest
 
 from celery_resilience import DeadLetters
 from harness import Proxy, wait_for
-from harness.fixtures import open_project
 from tests.apps import letter_of, letters, store_keys, waiting, write
 
 SOURCE = """
@@ -76,14 +75,6 @@ SOURCE = """
         if runs == 2:
             raise DomainError("declined")
 """
-
-
-@pytest.fixture(scope="module")
-def shop(request):
-    with open_project(request) as project:
-        write(project, SOURCE)
-        project.worker(concurrency=1)
-        yield project
 
 
 def test_a_corrected_letter_stays_when_its_old_key_finishes(shop):
